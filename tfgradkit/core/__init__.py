@@ -1,0 +1,1 @@
+"""Gradients as data: weights, selectors, blocks, sparse rows and norms."""

@@ -1,0 +1,44 @@
+"""Norms that neither overflow nor vanish: any float32's square fits in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+
+def squared_norm(values: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
+    """The float64 sum of squares over `axes`; by default, over all but the first."""
+    return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)), _inner(values, axes))
+
+
+def p_norm(values: tf.Tensor, p: float) -> tf.Tensor:
+    """The float64 p-norm over all axes but the first."""
+    if p == 2:
+        return tf.sqrt(squared_norm(values))
+    axes = _inner(values, None)
+    sizes = tf.abs(tf.cast(values, tf.float64))
+    if p == 1:
+        return tf.reduce_sum(sizes, axes)
+    largest = tf.maximum(tf.reduce_max(sizes, axes, keepdims=True), 0)
+    if p == math.inf:
+        return tf.reshape(largest, [-1])
+    # Higher powers would overflow even float64.
+    powers = tf.reduce_sum(tf.math.divide_no_nan(sizes, largest) ** p, axes)
+    return tf.reshape(largest, [-1]) * powers ** (1 / p)
+
+
+def shrinkage(norm: tf.Tensor, limit: tf.Tensor | float) -> tf.Tensor:
+    """min(1, limit / norm), and 1 where both are 0."""
+    return tf.where(norm > limit, limit / norm, tf.ones_like(norm))
+
+
+def times(values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    """`values` times a float64 factor, which may be too small for their own dtype."""
+    first = tf.where(factor < 2.0**-100, tf.constant(2.0**-100, tf.float64), 1)
+    return values * tf.cast(first, values.dtype) * tf.cast(factor / first, values.dtype)
+
+
+def _inner(values: tf.Tensor, axes: Sequence[int] | None) -> list[int]:
+    return list(range(1, values.shape.rank) if axes is None else axes)

@@ -1,0 +1,115 @@
+"""Selecting weights by a regular expression, a layer, a variable, or a list of those."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit import _keras
+from tfgradkit.core.checks import listed
+from tfgradkit.core.weights import Weight, path_of
+
+
+class Selector:
+    """The weights that any of `items` matches. `argument` names it in messages."""
+
+    def __init__(self, items: Any, argument: str) -> None:
+        self.argument = argument
+        self._items = list(items) if isinstance(items, (list, tuple)) else [items]
+        if not self._items:
+            raise ValueError(f"`{argument}` selects nothing. Received an empty list.")
+        for item in self._items:
+            self._check(item)
+
+    def _check(self, item: Any) -> None:
+        if isinstance(item, str):
+            try:
+                re.compile(item)
+            except re.error as error:
+                raise ValueError(
+                    f"`{self.argument}` must be a valid regular expression. Received: {item!r} "
+                    f"({error}). Use `re.escape` for literal text."
+                ) from None
+        elif not isinstance(
+            item, (re.Pattern, keras.Layer, tf.Module, keras.Variable, tf.Variable)
+        ):
+            raise ValueError(
+                f"`{self.argument}` must be a regular expression, a layer, a variable, or a list "
+                f"of those. Received: {item!r}"
+            )
+
+    def mask(self, weights: Sequence[Weight], *, required: bool = True) -> np.ndarray:
+        """Which of `weights` match. An item without a match raises, or warns if not required."""
+        if any(weight.variable is None for weight in weights):
+            raise ValueError(f"`{self.argument}` selects by variable, so pass `variables` too.")
+        keys = [_keras.variable_key(weight.variable) for weight in weights]
+        selected = np.zeros(len(weights), bool)
+        unmatched = []
+        for item in self._items:
+            if isinstance(item, (str, re.Pattern)):
+                matches = [bool(re.search(item, weight.path)) for weight in weights]
+                unmatched += [] if any(matches) else [item]
+            else:
+                wanted = {_keras.variable_key(variable) for variable in _variables(item)}
+                matches = [key in wanted for key in keys]
+            selected |= np.array(matches, bool)
+        # A list such as `layer.weights` may hold untrained variables, but a pattern is a typo.
+        if unmatched or not selected.any():
+            names = unmatched or [getattr(item, "name", item) for item in self._items]
+            message = (
+                f"`{self.argument}` matches no weight. Received: {names!r}. "
+                f"The paths are {listed([weight.label for weight in weights])}."
+            )
+            if required:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
+        return selected
+
+    def patterns(self) -> list[str]:
+        """The selector as regular expressions, for a config."""
+        patterns = [item for item in self._items if isinstance(item, str)]
+        for item in self._items:
+            if isinstance(item, re.Pattern):
+                patterns.append(("(?i)" if item.flags & re.IGNORECASE else "") + item.pattern)
+        paths = [re.escape(path_of(v)) for item in self._items for v in _variables(item)]
+        if paths or not patterns:
+            patterns.append(f"^(?:{'|'.join(paths)})$")
+        return patterns
+
+
+class Selection:
+    """The weights that `include` matches (all, without it) and `exclude` does not."""
+
+    def __init__(self, include: Any = None, exclude: Any = None) -> None:
+        self._include = None if include is None else Selector(include, "include")
+        nothing = exclude is None or (isinstance(exclude, (list, tuple)) and not exclude)
+        self._exclude = None if nothing else Selector(exclude, "exclude")
+
+    @property
+    def is_everything(self) -> bool:
+        return self._include is None and self._exclude is None
+
+    def mask(self, weights: Sequence[Weight]) -> np.ndarray:
+        selected = np.ones(len(weights), bool)
+        if self._include:
+            selected &= self._include.mask(weights)
+        if self._exclude:
+            selected &= ~self._exclude.mask(weights, required=False)
+        return selected
+
+    def get_config(self) -> dict[str, list[str]]:
+        return {s.argument: s.patterns() for s in (self._include, self._exclude) if s}
+
+
+def _variables(item: Any) -> list[Any]:
+    if isinstance(item, keras.Layer):
+        return item.weights
+    if isinstance(item, (keras.Variable, tf.Variable)):
+        return [item]
+    return list(item.variables) if isinstance(item, tf.Module) else []
