@@ -1,0 +1,100 @@
+"""Per-weight settings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit.core import checks
+from tfgradkit.core.config import constructor_arguments, register
+from tfgradkit.core.selectors import Selector
+
+_GRADIENT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@register
+class WeightSpec:
+    """Settings for the weights that `match` selects, for an optimizer's `weight_specs=`.
+
+    A weight takes each setting from the first spec that matches it and sets that one.
+
+    Args:
+        match: A regular expression searched in paths, a layer, a variable, or a list of those.
+        gradient_dtype: The dtype of the gradient while it is held, in the window and between
+            replicas. By default float32. Norms and update rules compute in float32 regardless.
+        gradient_scale: Multiplies the gradient while it is held, so that small values survive
+            float16. By default 1.
+        master_copy: Whether a 16-bit weight keeps a float32 copy. By default it does.
+        weight_decay: Replaces the optimizer's, and its exclusions.
+        learning_rate_scale: Multiplies the rate, and with it the decay. By default 1.
+        lazy: Replaces the optimizer's.
+
+    Example:
+        >>> body, head = tf.Variable(0.0, name="body"), tf.Variable(0.0, name="head")
+        >>> specs = [gk.WeightSpec("body", learning_rate_scale=0.25)]
+        >>> gk.optimizers.SGD(1.0, weight_specs=specs).apply([1.0, 1.0], [body, head])
+        >>> float(body), float(head)
+        (-0.25, -1.0)
+    """
+
+    def __init__(
+        self,
+        match: Any,
+        *,
+        gradient_dtype: Any = None,
+        gradient_scale: float | None = None,
+        master_copy: bool | None = None,
+        weight_decay: float | None = None,
+        learning_rate_scale: float | None = None,
+        lazy: bool | None = None,
+    ) -> None:
+        def optional(check: Any, name: str, value: Any, **bounds: Any) -> Any:
+            return None if value is None else check(name, value, **bounds)
+
+        if gradient_dtype is not None and not isinstance(gradient_dtype, str):
+            gradient_dtype = tf.as_dtype(gradient_dtype).name
+        self.selector = Selector(match, "match")
+        self.gradient_dtype = optional(
+            checks.choice, "gradient_dtype", gradient_dtype, options=_GRADIENT_DTYPES
+        )
+        self.gradient_scale = optional(checks.number, "gradient_scale", gradient_scale, above=0)
+        self.master_copy = optional(checks.flag, "master_copy", master_copy)
+        self.weight_decay = optional(checks.number, "weight_decay", weight_decay, at_least=0)
+        self.learning_rate_scale = optional(
+            checks.number, "learning_rate_scale", learning_rate_scale, at_least=0
+        )
+        self.lazy = optional(checks.flag, "lazy", lazy)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"match": self.selector.patterns(), **constructor_arguments(self, but=("match",))}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> WeightSpec:
+        return cls(**config)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One weight's settings. `None` leaves the choice to its dtype or to the optimizer."""
+
+    gradient_dtype: str | None = None
+    gradient_scale: float = 1.0
+    master_copy: bool = True
+    weight_decay: float | None = None
+    learning_rate_scale: float = 1.0
+    lazy: bool | None = None
+
+
+def resolve(specs: Sequence[WeightSpec], masks: Sequence[np.ndarray], count: int) -> list[Settings]:
+    """The settings of each of `count` weights, given which of them each spec matches."""
+    chosen: list[dict[str, Any]] = [{} for _ in range(count)]
+    for spec, mask in zip(specs, masks):
+        for field in dataclasses.fields(Settings):
+            if (value := getattr(spec, field.name)) is not None:
+                for position in np.flatnonzero(mask):
+                    chosen[position].setdefault(field.name, value)
+    return [Settings(**fields) for fields in chosen]
