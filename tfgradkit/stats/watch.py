@@ -1,0 +1,159 @@
+"""Everything that the callback does for one optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit import _keras
+from tfgradkit.core.cells import local
+from tfgradkit.optimizers import GradientMixin, LossScaleOptimizer, guard
+from tfgradkit.stats import taps
+from tfgradkit.stats.history import History
+from tfgradkit.stats.movement import Movement
+from tfgradkit.stats.recorder import ABSENT, Event, Recorder, Tally
+
+CALLS_PER_DRAIN = 32
+_MOST_UPDATES_PER_TRAIN_STEP = 8  # As for a GAN's critic. Beyond it, plots miss some updates.
+
+
+class Reading:
+    """A log value that is fetched from the device only when a callback asks for it."""
+
+    def __init__(self, logs: Callable[[], dict[str, float]], key: str) -> None:
+        self._logs, self._key = logs, key
+
+    def __float__(self) -> float:
+        return self._logs()[self._key]
+
+
+class Watch:
+    def __init__(self, optimizer: Any, decay: float | None, debias: bool) -> None:
+        self.optimizer = optimizer
+        self.recorder = Recorder(decay, debias)
+        self.history: History | None = None
+        self.scaled = False
+        self._movement: Movement | None = None
+        self._before: tuple | None = None
+        self._calls = self._calls_since_sample = 0
+
+    def start(self, outer: Any, steps_per_execution: int, undo: contextlib.ExitStack) -> None:
+        self.recorder.capacity = CALLS_PER_DRAIN * (
+            steps_per_execution + _MOST_UPDATES_PER_TRAIN_STEP
+        )
+        self.scaled = isinstance(outer, keras.optimizers.LossScaleOptimizer)
+        self._calls = 0
+        undo.callback(taps.tap(self.optimizer, self.recorder))
+        if self.scaled and not isinstance(outer, LossScaleOptimizer):
+            undo.callback(_keras.on_stock_scaler_skip(outer, self._dropped))
+
+    def _dropped(self, grads: Any, variables: Any) -> None:
+        step = local(_keras.step_counter(self.optimizer), 0).value()
+        self.recorder.observe_dropped(grads, variables, step)
+
+    def keys(self) -> list[str]:
+        """The log keys that this optimizer has values for."""
+        guarded = isinstance(self.optimizer, GradientMixin)
+        absent = {
+            "clip_rate": not guarded,
+            "skipped_steps": not (guarded or self.scaled),
+            "grad_noise_scale": not self.recorder.has_pieces,
+        }
+        return [key for key in Tally().logs() if not absent.get(key)]
+
+    def readings(self) -> dict[str, Reading]:
+        if not self.recorder.has_gradient:
+            return {}
+        tally, fetched = self.recorder.tally.value(), {}  # type: ignore[var-annotated]
+
+        def logs() -> dict[str, float]:
+            if not fetched:
+                fetched.update(Tally(*tally.numpy().tolist()).logs())
+            return fetched
+
+        return {key: Reading(logs, key) for key in self.keys()}
+
+    def begin_epoch(self) -> None:
+        self.recorder.begin_epoch()
+        self._before = None  # Callbacks may have assigned weights since.
+
+    def after_call(self, period: int) -> None:
+        """Samples the weights every `period` calls, and again once a window's calls have passed."""
+        layout = self.recorder.layout
+        if layout is None or not self.recorder.has_gradient:
+            return
+        self.history = self.history or History(layout)
+        self._movement = self._movement or Movement(
+            layout, local(_keras.step_counter(self.optimizer), 0)
+        )
+        self._calls_since_sample += 1
+        if self._before and self._calls_since_sample >= (
+            self.optimizer.gradient_accumulation_steps or 1
+        ):
+            ratios = self._movement.ratios(
+                self.history.layers, self._before, self._movement.sample()
+            )
+            self.history.update_ratios = self.history.update_ratios if ratios is None else ratios
+            self._before = None
+        if self._before is None and self._calls % period == 0:
+            self._before, self._calls_since_sample = self._movement.sample(), 0
+        self._calls += 1
+
+    def drain(self) -> list[Event]:
+        """Brings the events from the device into the history."""
+        if self.recorder.layout is None or not self.recorder.has_gradient:
+            return []
+        self.history = self.history or History(self.recorder.layout)
+        events = self.recorder.drain()
+        for event in events:
+            self.history.add(event)
+        return events
+
+    def raise_if_stalled(self) -> None:
+        if not isinstance(self.optimizer, GradientMixin):
+            return
+        self.optimizer.raise_if_stalled()
+        # The guard never sees what Keras's loss scaler drops.
+        history, limit = self.history, self.optimizer.max_consecutive_skips
+        if (
+            history
+            and history.last_skip
+            and limit is not None
+            and history.streak > limit
+            and self.scaled
+        ):
+            assert self.recorder.layout
+            weights = zip(self.recorder.layout.weights, history.last_skip.norms)
+            paths = [weight.label for weight, norm in weights if np.isnan(norm)]
+            streak, history.streak = history.streak, min(limit, 1)
+            raise guard.stall_error(guard.stall_message(streak, limit, paths))
+
+    def scalars(self, event: Event) -> dict[str, float]:
+        """What TensorBoard gets for one update."""
+        assert self.history
+        layers, keys = self.history.layers, set(self.keys()) - {"grad_norm_max"}
+        scalars = {key: value for key, value in event.tally.logs().items() if key in keys}
+        scalars["grad_norm"] = event.norm
+        scalars = {f"gradient/{key}": value for key, value in scalars.items()}
+        per_layer = zip(
+            layers.names, layers.norms(event), layers.snr(event), self.history.update_ratios
+        )
+        for name, norm, snr, moved in per_layer:
+            if norm != ABSENT:
+                scalars |= {f"layer_norm/{name}": norm, f"layer_snr/{name}": snr}
+                scalars |= {} if np.isnan(moved) else {f"layer_update_ratio/{name}": moved}
+        return scalars
+
+
+def write_scalars(writer: Any, scalars: dict[str, float], step: int) -> None:
+    """`tf.summary.scalar` would need the tensorboard package."""
+    metadata = tf.compat.v1.SummaryMetadata()
+    metadata.plugin_data.plugin_name = "scalars"
+    with writer.as_default():
+        for tag, value in scalars.items():
+            tf.summary.write(tag, tf.cast(np.float64(value), tf.float32), step, metadata)
