@@ -1,0 +1,119 @@
+"""What a compiled model's loss divides by, which is the weight of a piece of a batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit import _keras
+from tfgradkit.core.creation import eagerly
+
+
+@dataclasses.dataclass
+class Term:
+    """One output's loss."""
+
+    value: tf.Tensor
+    loss_weight: float
+    divisor: tf.Tensor | None  # `None` for a sum.
+    depends_on: tuple[int, ...]  # The masks and sample weights that the divisor counts.
+    objection: str | None  # Why its pieces cannot be combined.
+
+
+def measure(
+    terms: list[Term], loss: Any, loss_weight: Any, y_true: Any, y_pred: Any, sample_weight: Any
+) -> tf.Tensor:
+    """Computes `loss` as Keras does, and adds what it divided by to `terms`."""
+    per_element, call = [], loss.call
+
+    def recording(*args: Any) -> tf.Tensor:
+        per_element.append(call(*args))
+        return per_element[-1]
+
+    with _keras.patched(loss, call=recording):
+        value = loss(y_true, y_pred, sample_weight)
+    term = Term(
+        tf.cast(value, keras.config.floatx()),
+        1.0 if loss_weight is None else loss_weight,
+        None,
+        (),
+        None,
+    )
+    terms.append(term)
+    if not per_element or per_element[0].shape.rank == 0:
+        term.objection = f"the loss {loss.name!r} gives one number for a batch, not one per example"
+    elif loss.reduction in (None, "none"):
+        term.objection = f"the loss {loss.name!r} has no reduction"
+    elif loss.reduction != "sum":
+        masks = [m for m in map(_keras.mask_of, (y_pred, per_element[0])) if m is not None]
+        weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
+        term.divisor = _divisor(loss.reduction, per_element[0], masks, weights)
+        term.depends_on = tuple(id(x) for x in (*masks, weights) if x is not None)
+    return value
+
+
+def _divisor(reduction: str, values: tf.Tensor, masks: list[tf.Tensor], weights: Any) -> tf.Tensor:
+    size = tf.cast(tf.size(values, tf.int64), tf.float64)
+    counted = [tf.cast(x, tf.float64) for x in (*masks, weights) if x is not None]
+    if not counted:
+        return size
+    # Keras lines up tensors whose ranks differ by a last axis of 1.
+    rank = max(x.shape.rank for x in counted)
+    product = functools.reduce(
+        tf.multiply, [x if x.shape.rank == rank else x[..., None] for x in counted]
+    )
+    if reduction == "mean_with_sample_weight":
+        return tf.reduce_sum(product)
+    return tf.math.divide_no_nan(
+        tf.reduce_sum(product) * size, tf.cast(tf.size(product), tf.float64)
+    )
+
+
+def is_sum(terms: list[Term]) -> bool:
+    return bool(terms) and all(term.divisor is None and not term.objection for term in terms)
+
+
+def objection(model: keras.Model, terms: list[Term], added_losses: int) -> str | None:
+    """Why no single weight makes pieces add up to the whole batch, if that is so."""
+    if type(model).compute_loss is not keras.Model.compute_loss:
+        return "it has a `compute_loss` of its own, whose divisor is unknown"
+    if reasons := [term.objection for term in terms if term.objection]:
+        return reasons[0]
+    divisors = {(term.divisor is None, term.depends_on) for term in terms}
+    if len(divisors) > 1:
+        return (
+            "its outputs' losses divide by different counts (masks, sample weights or reductions)"
+        )
+    if added_losses and divisors - {(False, ())}:
+        return (
+            "`add_loss` or an activity regularizer gives a mean over examples, and the compiled "
+            "loss is a sum, or a mean over a mask or sample weights"
+        )
+    regularized = added_losses and any(
+        getattr(layer, "activity_regularizer", None) for layer in _keras.all_layers(model)
+    )
+    if regularized and not _activity_loss_is_a_mean():
+        return "this version of Keras sums activity regularizers over the batch"
+    return None
+
+
+@functools.cache
+def _activity_loss_is_a_mean() -> bool:
+    def loss_of_two_rows() -> float:
+        layer = keras.layers.ActivityRegularization(l1=1.0, name="probe", dtype="float32")
+        layer(np.ones((2, 1), np.float32))
+        return float(layer.losses[0])
+
+    return eagerly(loss_of_two_rows) == 1
+
+
+def weight(terms: list[Term], rows: Any) -> tf.Tensor:
+    """The weight of a slice of `rows` examples, if its losses are means."""
+    if terms and terms[0].divisor is not None and (len(terms) == 1 or terms[0].depends_on):
+        return terms[0].divisor
+    return tf.cast(rows, tf.float64)

@@ -1,0 +1,98 @@
+"""`sliced`: a function of a batch, computed slice by slice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit import _keras
+from tfgradkit.core import checks
+from tfgradkit.training import scan
+
+
+def sliced(
+    fn: Callable[..., Any],
+    *,
+    slice_size: int | None = None,
+    num_slices: int | None = None,
+    reduce: str = "mean",
+) -> Callable[..., Any]:
+    """Returns `fn`, run on slices of its positional arguments, with one slice alive at a time.
+
+    Arrays, tensors and nests of them are cut along axis 0; keyword arguments are passed whole.
+    `fn` may be a NumPy or a TensorFlow function, and may return a nest of losses, gradients,
+    sparse gradients and `None`s. Put the gradient tape inside it: one outside would keep every
+    slice alive.
+
+    Args:
+        fn: The function of a batch.
+        slice_size: The rows in each slice; the last may have fewer.
+        num_slices: Instead, the most slices to make.
+        reduce: "mean" weights each slice's results by its rows, "sum" adds them, and "concat" joins
+            them along axis 0.
+
+    Example:
+        >>> float(gk.sliced(np.mean, slice_size=3)(np.array([1.0, 2.0, 3.0, 10.0])))
+        4.0
+    """
+    if not callable(fn):
+        raise ValueError(f"`fn` must be a function. Received: {fn!r}")
+    if (slice_size is None) == (num_slices is None):
+        raise ValueError(
+            "Give one of `slice_size` and `num_slices`. "
+            f"Received: slice_size={slice_size!r}, num_slices={num_slices!r}"
+        )
+    by_size = slice_size is not None
+    count = checks.integer(
+        "slice_size" if by_size else "num_slices", slice_size if by_size else num_slices, at_least=1
+    )
+    checks.choice("reduce", reduce, ("mean", "sum", "concat"))
+
+    @tf.autograph.experimental.do_not_convert
+    def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        rows = scan.length(args)
+        size = count if by_size else (rows + count - 1) // count
+        dtypes: dict[int, Any] = {}
+
+        def step(part: Any, part_rows: Any, state: Any) -> tuple[Any, Any]:
+            results = function(*part, **kwargs)
+            if reduce != "concat":
+                leaves = enumerate(tf.nest.flatten(results))
+                dtypes.update({i: leaf.dtype for i, leaf in leaves if _is_16_bit(leaf)})
+                share = part_rows / rows if reduce == "mean" else None
+                results = scan.map_numbers(lambda x: _summand(x, share), results)
+            return results, state
+
+        if not tf.executing_eagerly():
+            args = tf.nest.map_structure(
+                lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args
+            )
+        total, _ = scan.scan(step, args, rows, size, (), concat=reduce == "concat")
+        leaves = tf.nest.flatten(total)
+        for index, dtype in dtypes.items():
+            leaves[index] = (
+                tf.cast(leaves[index], dtype)
+                if tf.is_tensor(leaves[index])
+                else leaves[index].astype(dtype)
+            )
+        return tf.nest.pack_sequence_as(total, leaves)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return run(_keras.with_callers_autograph(fn), args, kwargs)
+
+    return wrapper
+
+
+def _is_16_bit(value: Any) -> bool:
+    return getattr(getattr(value, "dtype", None), "name", "") in ("float16", "bfloat16")
+
+
+def _summand(value: Any, share: Any) -> Any:
+    if share is not None:
+        return scan.weighted(value, share)
+    if getattr(getattr(value, "dtype", None), "name", "") == "bool":
+        return tf.cast(value, tf.int64) if tf.is_tensor(value) else value.astype(np.int64)
+    return scan.weighted(value, 1.0) if _is_16_bit(value) else value
