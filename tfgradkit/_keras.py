@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask
 from tensorflow.python.ops import control_flow_util
 
 _ABSENT = object()
@@ -265,7 +266,7 @@ def losses_wrapped(model: keras.Model, wrapper: Callable[..., tf.Tensor]) -> Ite
         yield
         return
     flat = [
-        entry._replace(loss=functools.partial(wrapper, entry.loss, entry.loss_weight))
+        entry._replace(loss=functools.partial(wrapper, entry.loss, entry.loss_weights))
         for entry in compiled._flat_losses
     ]
     with patched(compiled, _flat_losses=flat):
@@ -286,7 +287,7 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
-    return keras.src.backend.get_keras_mask(tensor)
+    return get_keras_mask(tensor)
 
 
 def replace_compiled_optimizer(model: keras.Model, optimizer: Any) -> None:

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import tensorflow as tf
+
 
 def number(
     name: str,
@@ -53,6 +55,16 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
+
+
+def after_asserting(condition: tf.Tensor, value: tf.Tensor, *message: Any) -> tf.Tensor:
+    """`value`, once a graph has checked `condition`. The message stays off a GPU's normal path."""
+
+    def fail() -> tf.Tensor:
+        with tf.control_dependencies([tf.debugging.Assert(False, list(message), summarize=32)]):
+            return tf.identity(value)
+
+    return tf.cond(condition, lambda: value, fail)
 
 
 def listed(names: Collection[str], limit: int = 8) -> str:

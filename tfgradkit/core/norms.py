@@ -40,5 +40,10 @@ def times(values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     return values * tf.cast(first, values.dtype) * tf.cast(factor / first, values.dtype)
 
 
+def move_toward(mean: tf.Tensor, value: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+    """mean + share · (value − mean), without that difference, which can overflow."""
+    return (mean - share * mean) + share * value
+
+
 def _inner(values: tf.Tensor, axes: Sequence[int] | None) -> list[int]:
     return list(range(1, values.shape.rank) if axes is None else axes)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 
+@tf.autograph.experimental.do_not_convert
 def binarize(x: Any, seed: Any = None) -> tf.Tensor:
     """Each entry becomes 1 with probability `x`, else 0. It works inside `tf.function`.
 

@@ -26,6 +26,7 @@ _FIXED_BY_BUILD = ("clip", "weight_specs", "lazy", "use_ema")
 def _through_stages(build: Callable[[Any, list[Any]], None]) -> Callable[[Any, Any], None]:
     """Makes the outermost `build` create the stages, which call it back with stand-ins."""
 
+    @tf.autograph.experimental.do_not_convert
     @functools.wraps(build)
     def wrapper(self: Building, variables: Sequence[Any]) -> None:
         if self._building:

@@ -93,11 +93,7 @@ class Weighting:
             # A step traced before weighted state was loaded finds out only now. XLA drops the
             # assertion, so there the update is skipped and reported instead.
             forgotten = local(self.given, replica).value()
-            refusal = (
-                []
-                if _keras.inside_xla()
-                else [tf.raw_ops.Assert(condition=~forgotten, data=[_WEIGHT_FORGOTTEN])]
-            )
-            with tf.control_dependencies([op for op in refusal if op is not None]):
-                weight = tf.where(~forgotten, weight, np.nan)
+            if _keras.inside_xla():
+                return tf.where(~forgotten, weight, np.nan), factor
+            return checks.after_asserting(~forgotten, weight, _WEIGHT_FORGOTTEN), factor
         return weight, factor

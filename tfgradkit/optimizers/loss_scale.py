@@ -97,6 +97,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self._scale = DynamicScale(initial, growth_steps, min_scale, Allocator(self))
         self.step_counter, self.dynamic_scale = self._scale.streak, self._scale.value
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Sequence[Any]) -> None:
         self.inner_optimizer.build(var_list)
         _keras.publish_weights(self, var_list, None)
@@ -111,6 +112,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """As the inner optimizer's, for gradients of `scale_loss(loss)`."""
         return GradientMixin.apply_gradients(self, grads_and_vars, weight=weight)
 
+    @tf.autograph.experimental.do_not_convert
     def apply(
         self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None
     ) -> None:

@@ -48,6 +48,7 @@ class GradientMixin(Saving):
         [-3.0, -4.0]
     """
 
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None
     ) -> Any:
@@ -248,6 +249,7 @@ class GradientMixin(Saving):
         """Gives the warning or error that a step compiled with XLA could not. Call it eagerly."""
         self._guard.raise_if_stalled()
 
+    @no_autograph
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Flushes, checks for a stall, and with `use_ema` replaces weights by their averages."""
         if not self.built:

@@ -81,7 +81,7 @@ class Pieces:
         values = [held(*pair) for pair in zip(self._layout.blocks, true.values)]
         packed = Packed(values, [votes(mask) for mask in true.touched], votes(true.present))
         spread = self.spread(piece) if measure and piece.spread is None else piece.spread
-        return Piece(packed, total, None, True, spread if measure else None)
+        return Piece(packed, total, spread=spread if measure else None)
 
 
 def all_reduce(
@@ -108,6 +108,6 @@ def all_reduce(
         blocks = len(per_block) // 2
         touched = [None if votes is None else votes > 0 for votes in per_block[blocks:]]
         packed = Packed(per_block[:blocks], touched, tf.greater(present, 0))
-        return shares[replica]._replace(gradient=packed, spread=spread)
+        return Piece(packed, shares[replica].weight, held=True, spread=spread)
 
     return replicas.each(mean)

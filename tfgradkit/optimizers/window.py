@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
+from tfgradkit.core import norms
 from tfgradkit.core.cells import local
 from tfgradkit.core.layout import Block, Layout
 from tfgradkit.core.packing import Packed
@@ -50,9 +51,8 @@ class Window:
             variable = local(self.means[block], replica)
             mean = tf.where(is_open, tf.cast(variable, block.compute_dtype), 0)
             new = 0 if values is None else tf.where(counts, values, 0)
-            step = tf.cast(share, block.compute_dtype)
-            # Not step * (new - mean), which can overflow.
-            mean += step * self._pieces.held_scale(block) * new - step * mean
+            new *= self._pieces.held_scale(block)
+            mean = norms.move_toward(mean, new, tf.cast(share, block.compute_dtype))
             variable.assign(tf.cast(mean, variable.dtype))
             if block in self.touched:
                 include(local(self.touched[block], replica), touched)

@@ -29,6 +29,7 @@ class Schedule(LearningRateSchedule):
         """The rate at each step. Both are float64, because float32 cannot count past 2²⁴."""
         raise NotImplementedError(f"{type(self).__name__} must define `rate(step)`.")
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, step: Any) -> tf.Tensor:
         """The rate at an integer or float step, or a vector of them, counted from 0."""
         if not tf.is_tensor(step):

@@ -100,6 +100,7 @@ class GradientStats(CheckpointedArchive):
         named = any(weight.variable is not None for weight in self._probe.layout.weights)
         self._probe(grads, variables if named else None)
 
+    @tf.autograph.experimental.do_not_convert
     def attach(self, optimizer: Any) -> GradientStats:
         """Watches each update's whole gradient, before clipping. Call it before tracing the step."""
         for inner in taps.innermost(optimizer):
@@ -124,6 +125,7 @@ class GradientStats(CheckpointedArchive):
         """The state."""
         return [variable for group in self._groups for variable in group.variables]
 
+    @tf.autograph.experimental.do_not_convert
     def result(self, include: Any = None, exclude: Any = None) -> dict[str, tf.Tensor]:
         """`grad_norm`, `grad_variance` and `grad_snr` of the selected weights, as scalar tensors."""
         weights, estimates = self._estimates()
@@ -131,6 +133,7 @@ class GradientStats(CheckpointedArchive):
         total = Estimates(*(tf.reduce_sum(tf.where(selected, x, 0)) for x in estimates))
         return {name: tf.cast(value, tf.float32) for name, value in total.statistics().items()}
 
+    @tf.autograph.experimental.do_not_convert
     def per_variable(self) -> dict[str, dict[str, tf.Tensor]]:
         """`result` for each variable, by path."""
         weights, estimates = self._estimates()
@@ -140,6 +143,7 @@ class GradientStats(CheckpointedArchive):
             name: {k: column[i] for k, column in columns.items()} for i, name in enumerate(names)
         }
 
+    @tf.autograph.experimental.do_not_convert
     def moments(self) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
         """Each element's mean and variance, by path. It needs `elementwise=True`."""
         if not self.elementwise:

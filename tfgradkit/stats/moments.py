@@ -122,7 +122,7 @@ class Moments:
         values, gate = block.to_held(part.dense()), block.each(counts)
         step, factor = (tf.cast(block.each(x), values.dtype) for x in (share, scale))
         mean = variable * factor
-        mean = tf.where(gate, mean + (step * values - step * mean), variable)
+        mean = tf.where(gate, norms.move_toward(mean, values, step), variable)
         variable.assign(mean)
         # From the new mean: reducing over the old one would make XLA copy it.
         deviation = tf.cast(values, tf.float64) - tf.cast(mean, tf.float64)
@@ -145,22 +145,22 @@ class Moments:
         rows, variable = part.rows, self._means[part.block.index]
         real = tf.reshape(rows.real, [-1] + [1] * (len(part.block.shape) - 1))
         values, keep = tf.cast(part.values[0], tf.float64), 1 - share
-        scale = old.scale * keep
-        fold = counts & (keep > 0) & ((scale < _SMALLEST_SCALE) | (old.norm > scale * 1e36))
-        # The mean is all zeros before the first step, and is forgotten at a decay of 0.
-        fold |= counts & (keep == 0) & (old.total > 0)
+        decayed = old.scale * keep
+        # Before the first step the mean is all zeros, so there is nothing to fold.
+        fresh = old.total == 0
+        fold = counts & ~fresh & ((decayed < _SMALLEST_SCALE) | (old.norm > decayed * 1e36))
 
         def folded(_: tf.Tensor) -> list[tf.Tensor]:
-            variable.assign(variable * tf.cast(tf.where(keep > 0, old.scale, 0), variable.dtype))
+            variable.assign(variable * tf.cast(decayed, variable.dtype))
             return [tf.constant(False)]
 
         # A loop that runs at most once, because XLA would copy the table for a conditional.
         tf.while_loop(lambda due: due, folded, [fold])
-        before_scale = tf.where(~fold, old.scale, 1)
-        scale = tf.where(keep > 0, before_scale * keep, 1)
+        scale = tf.where(~(fold | fresh), decayed, 1)
         stored = rows.read(variable)
-        before = tf.where(real, tf.cast(stored, tf.float64) * before_scale, 0)
-        moved = tf.cast((keep * before + share * values) / scale, stored.dtype)
+        kept = tf.where(real, tf.cast(stored, tf.float64) * scale, 0)
+        before = tf.math.divide_no_nan(kept, keep)
+        moved = tf.cast((kept + share * values) / scale, stored.dtype)
         rows.write(variable, tf.where(real & counts, moved, stored))
 
         def squares(x: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfgradkit import _keras
+from tfgradkit.core import checks
+
 # Takes a slice, its number of rows, and the state; returns results and the next state.
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 
@@ -26,12 +29,13 @@ def length(data: Any, *, allow_empty: bool = False) -> Any:
     known = {rows for rows in lengths if isinstance(rows, int)}
     if len(known) > 1 or (known == {0} and not allow_empty):
         raise ValueError(f"{message} {[x if isinstance(x, int) else None for x in lengths]}.")
-    if all(isinstance(rows, int) for rows in lengths):
+    if all(isinstance(rows, int) for rows in lengths) or (allow_empty and len(lengths) == 1):
         return lengths[0]
     stacked = tf.stack(lengths)
     fits = tf.reduce_all(stacked == stacked[0]) & (allow_empty | (stacked[0] > 0))
-    with tf.control_dependencies([tf.debugging.Assert(fits, [message, stacked], summarize=32)]):
-        return tf.identity(lengths[0])
+    if _keras.inside_xla():  # It drops assertions, and must know the length as it compiles.
+        return lengths[0]
+    return checks.after_asserting(fits, stacked[0], message, stacked)
 
 
 def _rows(leaf: Any) -> tf.Tensor:

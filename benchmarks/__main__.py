@@ -1,0 +1,54 @@
+"""Prints the tables of docs/speed.md. A ratio above 1 means that tfgradkit is faster."""
+
+import argparse
+import inspect
+
+import keras
+import tensorflow as tf
+
+from benchmarks import data, features, growth, sparse, steps, timing
+from benchmarks.workloads import SETS
+
+TABLES = {
+    "step": steps.with_statistics,
+    "alone": steps.without_statistics,
+    "rules": steps.other_rules,
+    "bandwidth": steps.bandwidth,
+    "features": features.table,
+    "clippers": features.adaptive_cost,
+    "fit": features.fit_with_callback,
+    "sparse": sparse.table,
+    "data": data.table,
+    "first": growth.first_calls,
+    "slices": growth.slices,
+    "window": growth.window_bytes,
+    "import": growth.import_time,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}; by default all"
+    )
+    parser.add_argument(
+        "--sets", nargs="+", choices=SETS, help="the weight sets, in place of a table's own"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=timing.SECONDS, help="for each thing timed"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.tables) - set(TABLES):
+        parser.error(f"unknown tables {sorted(unknown)}: choose from {', '.join(TABLES)}")
+
+    timing.SECONDS = args.seconds
+    tf.config.set_visible_devices([], "GPU")  # These timings do not wait for a GPU to finish.
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}\n")
+    for table in map(TABLES.get, args.tables or TABLES):
+        takes_sets = args.sets and "sets" in inspect.signature(table).parameters
+        table(**{"sets": args.sets} if takes_sets else {})
+
+
+main()

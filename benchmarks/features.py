@@ -1,0 +1,127 @@
+"""Each feature through each interface, against the nearest thing in stock Keras."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfgradkit as gk
+from benchmarks.timing import against, race, show
+from benchmarks.workloads import SETS, clipped, step
+
+STEPS = 200
+INTERFACES = ["eager", "function", "xla", "replicas"]
+
+
+def clipper(make):
+    return lambda: gk.optimizers.Adam(1e-4, clip=make())
+
+
+def both(**arguments):
+    return clipped(gk, **arguments), clipped(keras, **arguments)
+
+
+def scaled(package):
+    return lambda: package.optimizers.LossScaleOptimizer(clipped(package)())
+
+
+FEATURES = {
+    "nothing on": both(global_clipnorm=None),
+    "global clip": both(),
+    "clip by norm": both(global_clipnorm=None, clipnorm=1.0),
+    "clip by value": both(global_clipnorm=None, clipvalue=1.0),
+    "AdaptiveClip": (clipper(gk.clipping.AdaptiveClip), clipped(keras)),
+    "AutoClip": (clipper(gk.clipping.AutoClip), clipped(keras)),
+    "ZClip": (clipper(gk.clipping.ZClip), clipped(keras)),
+    "schedule": (
+        lambda: gk.optimizers.Adam(
+            gk.schedules.WarmupStableDecay(1e-4, 9, 9, 10**6), global_clipnorm=1.0
+        ),
+        lambda: keras.optimizers.Adam(
+            keras.optimizers.schedules.CosineDecay(1e-4, 10**6), global_clipnorm=1.0
+        ),
+    ),
+    "decay and EMA": both(weight_decay=0.01, use_ema=True),
+    "window of 4": both(gradient_accumulation_steps=4),
+    "loss scaling": (scaled(gk), scaled(keras)),
+    "bfloat16 weights": both(),
+}
+
+
+def autoencoder(optimizer, dtype="float32", **arguments):
+    hidden = [keras.layers.Dense(n, "tanh", dtype=dtype) for n in (200, 200, 50, 200, 200)]
+    model = keras.Sequential([keras.Input([784]), *hidden, keras.layers.Dense(784, dtype=dtype)])
+    model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True), **arguments)
+    return model
+
+
+def epoch(model, callbacks=()):
+    """One epoch of a single `fit`, so that the first call's tracing is not timed again."""
+    images = (np.random.default_rng(0).random((20, 784)) < 0.2).astype("float32")
+    data = tf.data.Dataset.from_tensors((images, images)).repeat(STEPS)
+    return lambda epochs=1: model.fit(
+        data, epochs=epochs, callbacks=list(callbacks), shuffle=False, verbose=0
+    )
+
+
+def table(sets=("autoencoder",), names=tuple(FEATURES)):
+    for weights in sets:
+        rows = []
+        for name in names:
+            ours, stock = FEATURES[name]
+            settings = {"dtype": "bfloat16" if "bfloat16" in name else "float32", "calls": 4}
+            row = [name]
+            for interface in INTERFACES:
+                if (name, interface) == ("window of 4", "replicas"):
+                    row.append("stock fails")
+                    continue
+                steps = (
+                    step(SETS[weights](), x, interface=interface, **settings) for x in (ours, stock)
+                )
+                row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
+            fits = (epoch(autoencoder(x(), settings["dtype"])) for x in (ours, stock))
+            rows.append([*row, against(race(dict(zip(("gk", "stock"), fits))), "stock")])
+        show(
+            f"Features on the {weights}, against stock Keras through the same interface",
+            ["feature", *INTERFACES, "fit"],
+            rows,
+        )
+
+
+def adaptive_cost(sets=("autoencoder",)):
+    for weights in sets:
+        names = ("global clip", "AutoClip", "ZClip", "AdaptiveClip")
+        times = race({name: step(SETS[weights](), FEATURES[name][0]) for name in names})
+        rows = [[name, against(times, name, "global clip")] for name in names[1:]]
+        show(
+            f"The {weights}'s step time, over that with a fixed global clip",
+            ["clipper", "time"],
+            rows,
+        )
+
+
+def fit_with_callback():
+    """Epochs are timed within one `fit`, because the callback has each `fit` trace its step anew."""
+
+    def seconds(model, *callbacks):
+        marks = []
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: marks.append(float(tf.timestamp()))
+        )
+        epoch(model, [*callbacks, clock])(8)
+        return np.diff(marks)
+
+    rows = []
+    for jit in (False, True):
+        ours, stock = [], []
+        for _ in range(3):
+            ours += [
+                *seconds(autoencoder(clipped(gk)(), jit_compile=jit), gk.GradientStatsCallback())
+            ]
+            stock += [*seconds(autoencoder(keras.optimizers.Adam(1e-4), jit_compile=jit))]
+        times = {"gk": np.median(ours), "stock": np.median(stock)}
+        rows.append([jit, float(1e3 * times["gk"] / STEPS), against(times, "stock")])
+    show(
+        "`fit` with clip, guard and callback, the autoencoder at batch 20",
+        ["jit_compile", "ms a step", "plain stock Adam"],
+        rows,
+    )

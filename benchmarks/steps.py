@@ -1,0 +1,131 @@
+"""The optimizer's step beside stock Keras, PyTorch and Optax."""
+
+import math
+
+import keras
+import tensorflow as tf
+
+import tfgradkit as gk
+from benchmarks.timing import against, race, show
+from benchmarks.workloads import SETS, TUNED, clipped, step
+
+
+def pytorch_step(shapes):
+    import torch
+
+    weights = [torch.randn(shape).requires_grad_() for shape in shapes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizer = torch.optim.Adam(weights, 1e-4, fused=True)
+    return lambda: (torch.nn.utils.clip_grad_norm_(weights, 1.0), optimizer.step())
+
+
+def optax_step(shapes):
+    import jax
+    import optax
+
+    rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-4))
+    weights, grads = (
+        [jax.numpy.asarray(tf.random.normal(s).numpy()) for s in shapes] for _ in range(2)
+    )
+    state = [weights, rule.init(weights)]
+
+    def update(weights, slots, grads):
+        changes, slots = rule.update(grads, slots)
+        return optax.apply_updates(weights, changes), slots
+
+    compiled = jax.jit(update, donate_argnums=(0, 1))
+
+    def run():
+        state[:] = jax.block_until_ready(compiled(*state, grads))
+
+    return run
+
+
+def everything_on(shapes, rule="Adam"):
+    return {
+        "gk": step(shapes, clipped(gk, rule), statistics=True),
+        "xla": step(shapes, clipped(keras, rule), statistics=True, interface="xla"),
+        "plain": step(shapes, clipped(keras, rule), statistics=True),
+    }
+
+
+def with_statistics(sets=(*TUNED, "ResNet50", "MobileNetV3")):
+    rows = []
+    for name in sets:
+        shapes = SETS[name]()
+        times = race({**everything_on(shapes), "torch": pytorch_step(shapes)})
+        rows.append(
+            [name, times["gk"], *(against(times, peer) for peer in ("xla", "plain", "torch"))]
+        )
+    show(
+        "Global clip, guard, Adam and statistics, in a plain tf.function",
+        ["weights", "ms", "stock, XLA", "stock", "PyTorch, no statistics"],
+        rows,
+    )
+
+
+def without_statistics(sets=TUNED):
+    rows = []
+    for name in sets:
+        shapes = SETS[name]()
+        times = race(
+            {
+                "gk": step(shapes, clipped(gk)),
+                "xla": step(shapes, clipped(keras), interface="xla"),
+                "plain": step(shapes, clipped(keras)),
+                "torch": pytorch_step(shapes),
+                "optax": optax_step(shapes),
+            }
+        )
+        rows.append(
+            [
+                name,
+                times["gk"],
+                *(against(times, peer) for peer in ("xla", "plain", "torch", "optax")),
+            ]
+        )
+    show(
+        "Global clip and Adam alone",
+        ["weights", "ms", "stock, XLA", "stock", "PyTorch", "Optax"],
+        rows,
+    )
+
+
+def other_rules(sets=("autoencoder", "MobileNetV3")):
+    rows = []
+    for rule in ("SGD", "AdamW", "RMSprop", "Lion", "Lamb", "Adafactor"):
+        times = [race(everything_on(SETS[name](), rule)) for name in sets]
+        rows.append(
+            [rule, *(f"{against(each, 'xla')}, {against(each, 'plain')}" for each in times)]
+        )
+    show(
+        "Other rules, with clip and statistics: against stock under XLA, and without",
+        ["rule", *sets],
+        rows,
+    )
+
+
+def bandwidth(sets=("wide",)):
+    for name in sets:
+        shapes = SETS[name]()
+        size = sum(map(math.prod, shapes))
+        target, source = (tf.Variable(tf.ones(4 * size)) for _ in range(2))
+        window = clipped(gk, gradient_accumulation_steps=10**9)
+        times = race(
+            {
+                "stream": tf.function(lambda t=target, s=source: t.assign_add(s, read_value=False)),
+                "step": step(shapes, clipped(gk), statistics=True),
+                "micro-batch": step(shapes, window),
+            }
+        )
+        one_pass = times["stream"] / 12
+        # At best a step reads g twice, and reads and writes the weight, two slots and the mean.
+        rows = [
+            [x, times[x], least, f"{least * one_pass / times[x]:.0%}"]
+            for x, least in (("step", 10), ("micro-batch", 3))
+        ]
+        title = (
+            f"The {name} set, against `a += b` on large vectors: {4e-6 * size / one_pass:.0f} GB/s"
+        )
+        show(title, ["work", "ms", "least passes", "share of bandwidth"], rows)

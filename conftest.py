@@ -1,0 +1,34 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("MPLBACKEND", "agg")
+
+import hypothesis
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfgradkit as gk
+from tests.support import split_cpu
+
+split_cpu(2)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=30
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(doctest_namespace):
+    doctest_namespace.update(gk=gk, keras=keras, np=np, tf=tf)
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def data_folder():
+    if not (folder := os.environ.get("TFGRADKIT_TEST_DATA")):
+        pytest.skip("TFGRADKIT_TEST_DATA names no folder of real data")
+    return os.path.abspath(folder)

@@ -1,0 +1,220 @@
+"""Trains one case in one mode, and gives what stock Keras does with one dense float32 gradient."""
+
+import contextlib
+import dataclasses
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfgradkit as gk
+from tests.conformance.registry import classes
+from tests.support import mirrored, through
+
+STEPS, BATCH = 5, 8
+NAMES = ["table", "kernel_a", "bias_a", "kernel_b", "bias_b", "gain"]
+SHAPES = [(7, 2), (3, 2), (2,), (3, 2), (2,), ()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    interface: str = "function"
+    fit: bool = False
+    replicated: bool = False
+    window: int = 1
+    sizes: tuple | None = None  # Of a batch's pieces, which are then given their `weight`.
+    micro_batch_size: int | None = None
+    sparse: bool = False
+    scaling: str | None = None  # "fixed", "gk" or "keras"
+    spoiled: bool = False  # Whether a batch with a NaN comes third.
+    resume: str | None = None  # The file's suffix.
+    resume_at: int = 5  # In calls.
+    dtype: str = "float32"
+    shapes: tuple = tuple(SHAPES)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Linear(keras.Model):
+    """Its output is linear in its weights, so each example is its own gradient."""
+
+    def __init__(self, shapes=SHAPES, weight_dtype="float32", **kwargs):
+        super().__init__(**kwargs)
+        self.shapes, self.weight_dtype = [tuple(shape) for shape in shapes], weight_dtype
+        for name, value in zip(NAMES, initial_weights(self.shapes)):
+            self.add_weight(
+                shape=value.shape, dtype=weight_dtype, name=name, autocast=False
+            ).assign(value)
+        self.built = True
+
+    def call(self, x):
+        ids, coefficients = x
+        table, *dense = self.trainable_weights
+        looked_up = tf.reduce_sum(tf.cast(tf.gather(table, tf.cast(ids, tf.int32)), tf.float32), 1)
+        flat = tf.concat([tf.reshape(tf.cast(w, tf.float32), [-1]) for w in dense], 0)
+        width = table.shape[1]
+        return tf.reduce_sum(coefficients[:, :width] * looked_up, 1) + tf.reduce_sum(
+            coefficients[:, width:] * flat, 1
+        )
+
+    def get_config(self):
+        return {"shapes": self.shapes, "weight_dtype": self.weight_dtype}
+
+
+@keras.saving.register_keras_serializable("tests")
+def output_loss(_, output):
+    return output
+
+
+def initial_weights(shapes):
+    random = np.random.default_rng(1)
+    return [np.asarray(random.integers(1, 9, shape) / 8, "float32") for shape in shapes]
+
+
+def batches(shapes):
+    """Coefficients whose sums are exact even in bfloat16, and never 0, where Lion's sign jumps."""
+    random = np.random.default_rng(2)
+    width = shapes[0][1] + sum(math.prod(shape) for shape in shapes[1:])
+    for step in range(STEPS):
+        coefficients = random.integers(0, 4, (BATCH, width)) + (np.arange(BATCH) == 0)[:, None]
+        coefficients = coefficients * random.choice([-1, 1], width) * (1 if step == 3 else 0.25)
+        yield random.integers(0, shapes[0][0], (BATCH, 2), "int32"), coefficients.astype("float32")
+
+
+def dense_gradient(batch, shapes):
+    ids, coefficients = batch
+    table, width = np.zeros(shapes[0]), shapes[0][1]
+    np.add.at(table, ids, coefficients[:, None, :width] / BATCH)
+    ends = np.cumsum([math.prod(shape) for shape in shapes[1:]])
+    pieces = np.split(coefficients[:, width:].mean(0), ends[:-1])
+    return [table, *(piece.reshape(shape) for piece, shape in zip(pieces, shapes[1:]))]
+
+
+def expected(case, shapes=SHAPES):
+    weights = [keras.Variable(x, name=name) for name, x in zip(NAMES, initial_weights(shapes))]
+    optimizer, clip = classes(case.rule)[1](0.0, **case.shared), case.clip()
+    for step, batch in enumerate(batches(shapes)):
+        optimizer.learning_rate = float(case.rate(step))
+        grads = clip(dense_gradient(batch, shapes), [w.numpy() for w in weights])
+        optimizer.apply([tf.constant(g, tf.float32) for g in grads], weights)
+    optimizer.finalize_variable_values(weights)
+    return [w.numpy() for w in weights]
+
+
+class Run:
+    def __init__(self, case, mode, strategy=None):
+        self.case, self.mode = case, mode
+        self.strategy = strategy or (mirrored() if mode.replicated else None)
+        self.replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
+        self.create()
+
+    def scope(self):
+        return self.strategy.scope() if self.strategy else contextlib.nullcontext()
+
+    def create(self):
+        mode = self.mode
+        with self.scope():
+            optimizer = classes(self.case.rule)[0](
+                **{"learning_rate": 0.05, **self.case.shared, **self.case.own()},
+                gradient_accumulation_steps=mode.window if mode.window > 1 else None,
+                loss_scale_factor=64.0 if mode.scaling == "fixed" else None,
+            )
+            if mode.scaling in ("gk", "keras"):
+                package = gk if mode.scaling == "gk" else keras
+                optimizer = package.optimizers.LossScaleOptimizer(optimizer, 64.0, 2)
+            self.model = Linear(mode.shapes, mode.dtype)
+            self.model.compile(optimizer, output_loss, jit_compile=mode.interface == "xla")
+        self.adopt()
+
+    def adopt(self):
+        if self.mode.fit and (self.mode.sizes or self.mode.micro_batch_size):
+            gk.prepare(self.model, micro_batch_size=self.mode.micro_batch_size)
+        step = (lambda x: self.strategy.run(self.piece, (x,))) if self.strategy else self.piece
+        self.step = through(self.mode.interface, step)
+
+    def piece(self, x):
+        model, optimizer, count = self.model, self.model.optimizer, tf.shape(x[0])[0]
+        weighted = self.mode.sizes is not None
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model.call(x)) / (1 if weighted else self.replicas)
+            loss = optimizer.scale_loss(loss)
+        grads = tape.gradient(loss, model.trainable_weights)
+        assert isinstance(grads[0], tf.IndexedSlices)
+        grads = grads if self.mode.sparse else [tf.convert_to_tensor(g) for g in grads]
+        optimizer.apply_gradients(
+            zip(grads, model.trainable_weights), **{"weight": count} if weighted else {}
+        )
+
+    def calls(self):
+        """For each call, a piece for each replica."""
+        data = list(batches(self.mode.shapes))
+        if self.mode.spoiled:
+            data.insert(2, (data[0][0], data[0][1].copy()))
+            data[2][1][-1, -1] = np.nan
+        count = self.mode.window * self.replicas
+        cuts = np.cumsum(self.mode.sizes or [BATCH // count] * count)[:-1]
+        pieces = [piece for batch in data for piece in zip(*(np.split(x, cuts) for x in batch))]
+        return [pieces[i : i + self.replicas] for i in range(0, len(pieces), self.replicas)]
+
+    def feed(self, calls):
+        for pieces in calls:
+            if self.strategy:
+                self.step(
+                    self.strategy.experimental_distribute_values_from_function(
+                        lambda context, pieces=pieces: tuple(
+                            map(tf.constant, pieces[context.replica_id_in_sync_group])
+                        )
+                    )
+                )
+            else:
+                self.step(tuple(map(tf.constant, pieces[0])))
+
+    def fit(self, calls):
+        joined = [tuple(np.concatenate(x) for x in zip(*pieces)) for pieces in calls]
+        specs = tuple(tf.TensorSpec([None, x.shape[1]], x.dtype) for x in joined[0])
+        data = tf.data.Dataset.from_generator(lambda: iter(joined), output_signature=specs)
+        data = data.map(lambda *x: (x, tf.zeros(tf.shape(x[0])[:1])))
+        self.model.fit(
+            data.apply(tf.data.experimental.assert_cardinality(len(joined))),
+            shuffle=False,
+            verbose=0,
+        )
+
+    def save(self, path):
+        if path.endswith(".keras"):
+            self.model.save(path)
+        elif path.endswith(".h5"):
+            self.model.save_weights(path)
+        else:
+            self.checkpoint().write(path)
+
+    def checkpoint(self):
+        return tf.train.Checkpoint(
+            weights=self.model.trainable_weights, optimizer=self.model.optimizer
+        )
+
+    def load(self, path):
+        if path.endswith(".keras"):
+            with self.scope():
+                self.model = keras.saving.load_model(path)
+            return self.adopt()
+        self.create()
+        if path.endswith(".h5"):
+            self.model.load_weights(path)
+        else:
+            self.checkpoint().read(path).assert_existing_objects_matched().expect_partial()
+
+    def result(self):
+        self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+        assert int(self.model.optimizer.iterations.numpy()) == STEPS
+        return [w.numpy().astype("float64") for w in self.model.trainable_weights]
+
+    def whole(self, folder):
+        calls = self.calls()
+        if self.mode.resume:
+            self.feed(calls[: self.mode.resume_at])
+            self.save(path := f"{folder}/state{self.mode.resume}")
+            self.load(path)
+            calls = calls[self.mode.resume_at :]
+        (self.fit if self.mode.fit else self.feed)(calls)
+        return self.result()

@@ -1,0 +1,36 @@
+"""What any release saved must open, and go on as the run that saved it did."""
+
+import pathlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfgradkit as gk
+from tests.golden import make
+from tests.support import close
+from tfgradkit.core.archive import FORMAT_VERSION
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5", "checkpoint"])
+def test_a_golden_file_resumes(version, name):
+    path = pathlib.Path(__file__).parent / f"v{version}" / name
+    with np.load(path.with_name("uncut.npz")) as file:
+        uncut = dict(file)
+    variance = uncut.pop("variance")
+    model = gk.prepare(keras.saving.load_model(path)) if name.endswith(".keras") else make.model()
+    if name.endswith(".h5"):
+        model.load_weights(path)
+    elif name == "checkpoint":
+        stats = gk.GradientStats()
+        checkpoint = tf.train.Checkpoint(
+            weights=model.weights, optimizer=model.optimizer, stats=stats
+        )
+        checkpoint.read(str(path)).assert_consumed()
+        close(stats.result()["grad_variance"], variance, absolute=0)
+    make.train(model, range(7, 12))
+    assert int(model.optimizer.iterations) == 6
+    assert float(model.optimizer.dynamic_scale) == 128
+    close(make.state(model), list(uncut.values()), 1e-2, 1e-5)  # One layer computes in bfloat16.

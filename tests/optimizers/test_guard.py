@@ -1,0 +1,116 @@
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfgradkit as gk
+from tests.support import INTERFACES, close, fit, mlp, regression, through, zeros
+
+SGD, NAN = gk.optimizers.SGD, float("nan")
+Stalled = tf.errors.InvalidArgumentError
+quiet = pytest.mark.filterwarnings("ignore:An update was skipped")
+
+
+def stepper(interface, optimizer, weights):
+    step = through(interface, lambda grads: optimizer.apply(grads, weights))
+    return lambda *grads: step([tf.constant(g, w.dtype) for g, w in zip(grads, weights)])
+
+
+@quiet
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_a_skip_changes_nothing_and_is_counted(interface):
+    weights = [zeros(2, name="w"), zeros(2, name="w"), zeros(3, dtype="float16")]
+    clip = [gk.clipping.ClipByValue(9.0), gk.clipping.AutoClip(), gk.clipping.ZClip()]
+    optimizer = gk.optimizers.Nadam(0.1, weight_decay=0.1, use_ema=True, clip=clip)
+    stats = gk.GradientStats().attach(optimizer)
+    step = stepper(interface, optimizer, weights)
+    step([1, 2], [3, 4], [5, 6, 7])
+    assert optimizer.last_skip is None
+    state = [*weights, *stats.variables, *(v for v in optimizer.variables if "skip" not in v.name)]
+    before = [v.numpy() for v in state]
+    for bad in (NAN, np.inf):
+        step([1, 2], [3, bad], [5, 6, 7])
+    close(state, before, 0)
+    assert (int(optimizer.iterations), int(optimizer.skipped_steps)) == (1, 2)
+    assert optimizer.last_skip == (1, ["w#2"])
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_the_first_skip_warns_and_one_too_many_raises(interface):
+    optimizer = SGD(1.0, max_consecutive_skips=2)
+    step = stepper(interface, optimizer, [zeros(name="fine"), zeros(name="broken")])
+
+    def checked(grad):
+        step(1.0, grad)
+        if interface == "xla":
+            optimizer.raise_if_stalled()
+
+    with pytest.warns(UserWarning, match="skipped at step 0.*'broken'"):
+        checked(NAN)
+    for grad in (NAN, 1.0, NAN, NAN):
+        checked(grad)
+    with pytest.raises(Stalled, match="3 updates in a row.* in .?'broken.?'"):
+        checked(NAN)
+    checked(1.0)
+    optimizer.raise_if_stalled()
+    assert (int(optimizer.iterations), int(optimizer.skipped_steps)) == (2, 5)
+
+
+@quiet
+def test_under_xla_a_stall_that_has_passed_is_still_reported():
+    optimizer = SGD(1.0, max_consecutive_skips=0)
+    step = stepper("xla", optimizer, [zeros()])
+    step(NAN), step(1.0)
+    with pytest.raises(Stalled):
+        optimizer.raise_if_stalled()
+
+
+@quiet
+@pytest.mark.parametrize(("jit", "callback"), [(False, False), (True, False), (True, True)])
+def test_fit_raises_on_a_stall(jit, callback):
+    model = mlp(SGD(max_consecutive_skips=2), jit_compile=jit)
+    x, y = regression()
+    with pytest.raises(Stalled, match="kernel"):
+        fit(model, x * NAN, y, epochs=3, callbacks=[gk.GradientStatsCallback()] * callback)
+    assert int(model.optimizer.skipped_steps) == (3 if not jit else 4 if callback else 12)
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1e20, "float32"), (2e38, "float32"), (300, "float16")]
+)
+@pytest.mark.parametrize("argument", ["global_clipnorm", "clipnorm"])
+def test_a_huge_finite_gradient_is_clipped_to_the_limit(interface, size, dtype, argument):
+    weight = zeros(4, dtype=dtype)
+    stepper(interface, SGD(1.0, **{argument: 1.0}), [weight])([size] * 4)
+    close(weight, [-0.5] * 4)
+
+
+def test_a_tiny_gradient_is_clipped_to_a_tinier_limit():
+    weight = zeros(4)
+    SGD(1.0, global_clipnorm=1e-31).apply([[1e-30] * 4], [weight])
+    close(weight, [-5e-32] * 4, absolute=0)
+
+
+def test_a_gradient_whose_square_overflows_is_skipped():
+    weights, optimizer = [zeros(name="small"), zeros(name="huge")], gk.optimizers.Adam()
+    with pytest.warns(UserWarning, match="in 'huge'"):
+        optimizer.apply([1.0, 1e20], weights)
+    close([*weights, optimizer.skipped_steps], [0, 0, 1])
+
+
+def test_dtypes_mix_in_one_global_norm():
+    weights = [zeros(dtype=dtype) for dtype in ("float16", "float32", "float64")]
+    stepper("function", SGD(1.0, global_clipnorm=1.5), weights)(2, 4, 4)
+    close(weights, [-0.5, -1, -1])
+
+
+def test_an_average_that_never_began_does_not_replace_the_weights():
+    weight, optimizer = keras.Variable(3.0), SGD(use_ema=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        optimizer.apply([NAN], [weight])
+    optimizer.finalize_variable_values([weight])
+    close(weight, 3)

@@ -1,0 +1,275 @@
+import io
+import json
+import pickle
+
+import h5py
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfgradkit as gk
+from tests.conformance.registry import OPTIMIZERS, classes
+from tests.support import (
+    ROOT,
+    close,
+    fit,
+    mlp,
+    needs_multi_optimizer,
+    output_of,
+    regression,
+    start_python,
+)
+
+Adam, Scaler = gk.optimizers.Adam, gk.optimizers.LossScaleOptimizer
+X, Y = regression()
+
+
+@pytest.fixture
+def h5(tmp_path):
+    return tmp_path / "model.weights.h5"
+
+
+def steps(model, count, start=0):
+    for i in range(start, start + count):
+        model.train_on_batch(X[i : i + 8], Y[i : i + 8])
+    return model
+
+
+def go_on_alike(first, second, tolerance=1e-5):
+    close(steps(second, 3, 10).get_weights(), steps(first, 3, 10).get_weights(), tolerance)
+
+
+def reloaded(model, how, folder, make):
+    if how == "pickle":
+        return pickle.loads(pickle.dumps(model))
+    if how == "keras":
+        model.save(folder / "model.keras")
+        return keras.saving.load_model(folder / "model.keras")
+    fresh = make()
+    if how == "h5":
+        model.save_weights(folder / "model.weights.h5")
+        fresh.load_weights(folder / "model.weights.h5")
+    else:
+        path = tf.train.Checkpoint(model=model).save(f"{folder}/model")
+        tf.train.Checkpoint(model=fresh).restore(path).expect_partial()
+    return fresh
+
+
+@pytest.mark.filterwarnings("ignore:An update was skipped")
+@pytest.mark.parametrize("how", ["keras", "h5", "checkpoint", "pickle"])
+def test_counters_rescaling_loss_scale_and_exclusions_survive(how, tmp_path):
+    def make():
+        return mlp(
+            Scaler(gk.optimizers.AdamW(gk.schedules.ExponentialDecay(0.1, 2, 0.5), 0.5), 64.0, 3)
+        )
+
+    model = make()
+    model.optimizer.inner_optimizer.exclude_from_weight_decay([model.layers[1].kernel], ["bias"])
+    steps(model, 1).train_on_batch(X[:8] * np.nan, Y[:8])
+    steps(model, 1).optimizer.learning_rate = 0.2
+    loaded = reloaded(model, how, tmp_path, make)
+    go_on_alike(model, loaded)
+    optimizer = loaded.optimizer
+    close([optimizer.iterations, optimizer.skipped_steps, optimizer.dynamic_scale], [5, 1, 64])
+    assert (optimizer.last_skip.step, len(optimizer.last_skip.paths)) == (1, 8)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_stock_optimizers_file_continues_in_its_twin(name, h5):
+    case = OPTIMIZERS[name]
+    twin, stock = (mlp(kind(0.01, **case.shared)) for kind in classes(case.rule))
+    steps(stock, 2).save_weights(h5)
+    twin.load_weights(h5)
+    go_on_alike(stock, twin, 1e-3)
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_a_stock_file_with_an_open_window_continues(built, h5):
+    twin, stock = (mlp(x.optimizers.Adam(0.01, gradient_accumulation_steps=3)) for x in (gk, keras))
+    steps(stock, 8).save_weights(h5)
+    steps(twin, built).load_weights(h5)
+    assert int(twin.optimizer.iterations) == 2
+    go_on_alike(stock, twin, 1e-4)
+
+
+def test_a_file_without_optimizer_state_leaves_the_optimizer_alone(h5):
+    for source in (mlp(), mlp(Adam(0.5)), mlp(keras.optimizers.Adam(0.5))):
+        model = steps(mlp(Adam(0.1)), 1)
+        before = [v.numpy() for v in model.optimizer.variables]
+        source.save_weights(h5)
+        model.load_weights(h5)
+        close(model.optimizer.variables, before, 0)
+
+
+def test_state_read_before_the_build_survives_another_save(h5):
+    model, between, last = (mlp(Adam(0.1)) for _ in range(3))
+    steps(model, 2).save_weights(h5)
+    between.load_weights(h5), between.save_weights(h5), last.load_weights(h5)
+    go_on_alike(model, last)
+
+
+WRAPPERS = {
+    "bare": lambda inner: inner,
+    "gk": lambda inner: Scaler(inner, 4.0),
+    "keras": lambda inner: keras.optimizers.LossScaleOptimizer(inner, 4.0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer 'loss_scale")
+@pytest.mark.parametrize("saved", WRAPPERS)
+@pytest.mark.parametrize("loaded", WRAPPERS)
+@pytest.mark.parametrize("package", [gk, keras], ids=["twin", "stock"])
+def test_a_loss_scaler_may_come_or_go(package, saved, loaded, h5):
+    if (package, saved) == (keras, "gk"):
+        saved = "keras"
+    first, second = (
+        mlp(WRAPPERS[saved](package.optimizers.Adam(0.1))),
+        mlp(WRAPPERS[loaded](Adam(0.1))),
+    )
+    steps(first, 2).save_weights(h5)
+    second.load_weights(h5)
+    go_on_alike(first, second, 1e-4)
+
+
+def test_a_mixed_float16_model_keeps_its_slots(tmp_path):
+    keras.config.set_dtype_policy("mixed_float16")
+    model = steps(mlp(Adam(0.01)), 4)
+    keras.config.set_dtype_policy("float32")
+    loaded = reloaded(model, "keras", tmp_path, None)
+    inner = getattr(loaded.optimizer, "inner_optimizer", loaded.optimizer)
+    assert int(inner.iterations) > 0
+    close(inner.variables, model.optimizer.inner_optimizer.variables, 0)
+
+
+@needs_multi_optimizer
+def test_a_multi_optimizer_resumes(tmp_path):
+    parts = keras.optimizers.OptimizerMap(Adam(0.1), {".*bias": gk.optimizers.SGD(0.1, 0.9)})
+    model = steps(mlp(keras.optimizers.MultiOptimizer(parts)), 2)
+    go_on_alike(model, reloaded(model, "keras", tmp_path, None))
+
+
+@pytest.mark.parametrize("how", ["keras", "h5", "checkpoint"])
+def test_state_for_weights_frozen_since_is_dropped(how, tmp_path):
+    def frozen(model):
+        model.layers[1].trainable = False
+        return model
+
+    model = mlp()
+    model.compile(
+        Adam(0.1, weight_specs=[gk.WeightSpec(model.layers[2], learning_rate_scale=0.5)]), "mse"
+    )
+    slots = [v.numpy() for v in steps(model, 2).optimizer.variables[2:18]]
+    with pytest.warns(UserWarning, match=f"{model.layers[1].name}/kernel.* is dropped"):
+        loaded = reloaded(frozen(model), how, tmp_path, lambda: frozen(mlp(Adam(0.1), seed=1)))
+        loaded.optimizer.build(loaded.trainable_weights)
+    close(loaded.optimizer.variables[2:14], slots[:4] + slots[8:], 0)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Renamed(keras.Model):
+    """Its layers get new names in each instance."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.second = keras.layers.Dense(4), keras.layers.Dense(4)
+
+    def build(self, shape):
+        self.first.build(shape), self.second.build(shape)
+
+    def call(self, x):
+        return self.second(self.first(x))[:, :1]
+
+
+def test_what_was_selected_is_saved_by_position(tmp_path):
+    model = Renamed()
+    model(X)
+    specs = [gk.WeightSpec(model.first, learning_rate_scale=0.1)]
+    model.compile(
+        gk.optimizers.SGD(
+            0.1, weight_specs=specs, clip=gk.clipping.ClipByValue(0.01, include=model.second.name)
+        ),
+        "mse",
+    )
+    loaded = reloaded(steps(model, 1), "keras", tmp_path, None)
+    assert loaded.first.name != model.first.name
+    go_on_alike(model, loaded)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "message"),
+    [
+        (lambda: Adam(), lambda: gk.optimizers.Adamax(), "Adam rule"),
+        (lambda: Adam(), lambda: Adam(amsgrad=True), "needs '0.slot_2'"),
+        (lambda: Adam(use_ema=True), lambda: Adam(), "no place for '0.average'"),
+        (lambda: Adam(gradient_accumulation_steps=2), lambda: Adam(), "part-filled window"),
+        (
+            lambda: Adam(clip=gk.clipping.AutoClip()),
+            lambda: Adam(clip=gk.clipping.AutoClip(history=5)),
+            "shape",
+        ),
+        (lambda: keras.optimizers.Lion(), lambda: Adam(), "8 slots where 16"),
+    ],
+)
+def test_state_that_does_not_fit_is_an_error_and_stays_one(saved, loaded, message, h5):
+    steps(mlp(saved()), 1).save_weights(h5)
+    built, unbuilt = steps(mlp(loaded()), 1), mlp(loaded())
+    before = [v.numpy() for v in built.optimizer.variables]
+    with pytest.raises(ValueError, match=f"{message}.*before `compile`"):
+        built.load_weights(h5)
+    close(built.optimizer.variables, before, 0)
+    unbuilt.load_weights(h5)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            steps(unbuilt, 1)
+
+
+def test_weights_unfrozen_since_are_an_error(h5):
+    model = mlp(Adam())
+    model.layers[0].trainable = False
+    model.compile(Adam(), "mse")
+    steps(model, 1).save_weights(h5)
+    with pytest.raises(ValueError, match="6 weights cannot be matched"):
+        steps(mlp(Adam()), 1).load_weights(h5)
+
+
+def test_a_stock_tf_checkpoint_is_an_error_and_no_fresh_start(tmp_path):
+    with pytest.raises(ValueError, match="stock Keras optimizer"):
+        reloaded(
+            steps(mlp(keras.optimizers.Adam()), 1), "checkpoint", tmp_path, lambda: mlp(Adam())
+        )
+
+
+def test_a_newer_format_is_refused(h5):
+    model = steps(mlp(Adam()), 1)
+    model.save_weights(h5)
+    with h5py.File(h5, "r+") as file:
+        group = file["optimizer/vars/tfgradkit"]
+        header = json.load(io.BytesIO(group.pop("header")[()].tobytes()))
+        group["header"] = np.frombuffer(json.dumps({**header, "version": 2}).encode(), "uint8")
+    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+        model.load_weights(h5)
+
+
+def test_forgetting_prepare_after_loading_is_an_error(tmp_path):
+    model = steps(gk.prepare(mlp(Adam(gradient_accumulation_steps=2))), 2)
+    loaded = reloaded(model, "keras", tmp_path, None)
+    with pytest.raises(ValueError, match="gk.prepare"):
+        fit(loaded)
+    go_on_alike(model, gk.prepare(loaded))
+
+
+def test_sharded_weights_resume(tmp_path):
+    model, loaded = mlp(Adam(0.01), width=64), mlp(Adam(0.01), width=64)
+    fit(model, *regression(width=64))
+    model.save_weights(tmp_path / "model.weights.json", max_shard_size=5e-5)
+    loaded.load_weights(tmp_path / "model.weights.json")
+    loaded.optimizer.build(loaded.trainable_weights)
+    close(loaded.optimizer.variables, model.optimizer.variables, 0)
+
+
+def test_a_model_opens_without_tfgradkit():
+    program = "import keras, sys; keras.saving.load_model(sys.argv[1], compile=False); print('tfgradkit' in sys.modules)"
+    assert output_of(start_python("-c", program, ROOT / "tests/golden/v1/model.keras")).split() == [
+        "False"
+    ]
