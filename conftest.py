@@ -28,7 +28,7 @@ def _fresh_state(doctest_namespace):
 
 
 @pytest.fixture
-def data_folder():
+def data_folder(request):
     if not (folder := os.environ.get("TFGRADKIT_TEST_DATA")):
         pytest.skip("TFGRADKIT_TEST_DATA names no folder of real data")
-    return os.path.abspath(folder)
+    return str(request.config.invocation_params.dir / folder)

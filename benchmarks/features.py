@@ -100,7 +100,7 @@ def adaptive_cost(sets=("autoencoder",)):
 
 
 def fit_with_callback():
-    """Epochs are timed within one `fit`, because the callback has each `fit` trace its step anew."""
+    """Epochs are timed within one `fit`, because with the callback each `fit` traces anew."""
 
     def seconds(model, *callbacks):
         marks = []

@@ -9,7 +9,6 @@ import pathlib
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfgradkit as gk
 from benchmarks.gpu_run import fingerprint, initial_value

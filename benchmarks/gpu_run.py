@@ -50,13 +50,10 @@ def time_program(path):
 
     jax.config.update("jax_enable_x64", True)
     program, saved = path.read_text(), json.loads(path.with_suffix(".json").read_text())
-    signature = re.search(r"func\.func (?:public )?@main\((.*?)\) ->", program, re.S)[1]
-    arguments = re.split(r"%arg\d+:", signature)[1:]
-    updated = {
-        int(m[1]): i
-        for i, text in enumerate(arguments)
-        if (m := re.search(r"tf\.aliasing_output = (\d+)", text))
-    }
+    aliases = re.findall(
+        r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", program
+    )
+    updated = {int(result): int(argument) for argument, result in aliases}
     backend = jax.extend.backend.get_backend()
     executable = backend.compile_and_load(program, backend.local_devices()[:1])
     state = [jax.numpy.array(initial_value(entry)) for entry in saved["inputs"]]

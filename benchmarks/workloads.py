@@ -1,6 +1,7 @@
 """The weight sets, and an optimizer's step on them."""
 
 import contextlib
+import itertools
 
 import keras
 import tensorflow as tf
@@ -9,7 +10,7 @@ import tfgradkit as gk
 
 
 def dense_stack(*sizes):
-    return [shape for pair in zip(sizes, sizes[1:]) for shape in (pair, pair[1:])]
+    return [shape for pair in itertools.pairwise(sizes) for shape in (pair, pair[1:])]
 
 
 def transformer(width, layers):

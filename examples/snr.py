@@ -66,13 +66,15 @@ def main(argv=None):
     tf.random.set_seed(0)
     problem = toy_problem()
     ratios = np.array([measure(problem, samples, args.draws) for samples in args.samples])
-    figure, panel = pyplot.subplots(figsize=(5.5, 3.8), layout="constrained")
+    figure, panel = pyplot.subplots(figsize=(5.5, 4.4), layout="constrained")
     for name, ratio in zip(PARTS, ratios.T):
         slope = np.polyfit(np.log(args.samples), np.log(ratio), 1)[0]
         print(f"{name}: slope {slope:+.2f}")
         panel.loglog(args.samples, ratio, "o-", label=f"{name}, slope {slope:+.2f}")
     panel.set(xlabel="samples k", ylabel="|mean| / standard deviation")
-    panel.legend()
+    panel.set_xticks(args.samples, map(str, args.samples))
+    panel.set_xticks([], minor=True)
+    figure.legend(loc="outside upper center")
     figure.savefig(args.plot, dpi=100)
 
 

@@ -260,7 +260,7 @@ def build_for(model: keras.Model, data: Any) -> None:
 
 @contextlib.contextmanager
 def losses_wrapped(model: keras.Model, wrapper: Callable[..., tf.Tensor]) -> Iterator[None]:
-    """Computes each output's loss as `wrapper(loss, loss_weight, y_true, y_pred, sample_weight)`."""
+    """Has `wrapper(loss, loss_weight, y_true, y_pred, sample_weight)` compute each loss."""
     compiled = model._compile_loss
     if compiled is None:
         yield

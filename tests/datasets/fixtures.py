@@ -13,11 +13,11 @@ def idx(array):
     return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
-def write_idx(folder, rename=lambda name: name, zipped=False, train=TRAIN):
+def write_idx(folder, rename=lambda name: name, zipped=False, train=TRAIN, classes=256):
     """An image's label is its position."""
     folder.mkdir(parents=True, exist_ok=True)
     for split, images in (("train", train), ("t10k", TEST)):
-        labels = np.arange(len(images)).astype("uint8")
+        labels = (np.arange(len(images)) % classes).astype("uint8")
         for name, array in (("images-idx3", images), ("labels-idx1", labels)):
             data = gzip.compress(idx(array)) if zipped else idx(array)
             (folder / rename(f"{split}-{name}-ubyte")).write_bytes(data)

@@ -3,8 +3,8 @@
 import dataclasses
 import gzip
 import hashlib
-import pathlib
 import http.server
+import pathlib
 import socket
 import threading
 
@@ -77,7 +77,8 @@ def test_offline_the_error_gives_the_address(server):
 
 
 def test_two_processes_may_start_at_once(server, tmp_path):
-    program = f"from tfgradkit.datasets.download import *; print(open(fetch({Remote('file', server.mirrors('together'), SHA256)})).read())"
+    remote = Remote("file", server.mirrors("together"), SHA256)
+    program = f"from tfgradkit.datasets.download import *; print(open(fetch({remote})).read())"
     processes = [start_python("-c", program) for _ in range(2)]
     assert [output_of(process).strip() for process in processes] == ["hello"] * 2
     assert [file.name for file in (tmp_path / "cache").iterdir()] == ["file"]

@@ -114,3 +114,10 @@ def test_an_average_that_never_began_does_not_replace_the_weights():
         optimizer.apply([NAN], [weight])
     optimizer.finalize_variable_values([weight])
     close(weight, 3)
+
+
+def test_a_rate_that_is_not_finite_skips():
+    weight, optimizer = zeros(), SGD(lambda: NAN)
+    with pytest.warns(UserWarning, match="rate was not finite"):
+        optimizer.apply([1.0], [weight])
+    close([weight, optimizer.skipped_steps], [0, 1])

@@ -80,8 +80,13 @@ def test_flush_works_from_anywhere(where):
     close(list(weight.value.values), [-2, -2])
 
 
-def test_one_device_strategy():
-    strategy = tf.distribute.OneDeviceStrategy("CPU:1")
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_strategy_with_one_replica(mirror):
+    strategy = (
+        tf.distribute.MirroredStrategy(["CPU:1"])
+        if mirror
+        else tf.distribute.OneDeviceStrategy("CPU:1")
+    )
     close(Run(CASES["Adam"], Mode(window=2), strategy).whole(None), expected(CASES["Adam"]), 5e-5)
 
 

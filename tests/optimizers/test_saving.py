@@ -269,7 +269,18 @@ def test_sharded_weights_resume(tmp_path):
 
 
 def test_a_model_opens_without_tfgradkit():
-    program = "import keras, sys; keras.saving.load_model(sys.argv[1], compile=False); print('tfgradkit' in sys.modules)"
+    program = (
+        "import keras, sys; keras.saving.load_model(sys.argv[1], compile=False); "
+        "print('tfgradkit' in sys.modules)"
+    )
     assert output_of(start_python("-c", program, ROOT / "tests/golden/v1/model.keras")).split() == [
         "False"
     ]
+
+
+def test_a_model_with_nothing_to_train_saves_and_loads(tmp_path):
+    model = mlp()
+    model.trainable = False
+    model.compile(Adam(use_ema=True, gradient_accumulation_steps=2), "mse")
+    twice = reloaded(reloaded(model, "keras", tmp_path, None), "keras", tmp_path, None)
+    close(twice.get_weights(), model.get_weights(), 0)

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.support import INTERFACES, close, on_replicas, mirrored, rows, through, zeros
+from tests.support import INTERFACES, close, mirrored, on_replicas, rows, through, zeros
 
 SGD, Adam = gk.optimizers.SGD, gk.optimizers.Adam
 

@@ -174,3 +174,13 @@ def test_a_bad_decay_is_refused(decay):
     for kind in (gk.GradientStats, gk.GradientStatsCallback):
         with pytest.raises(ValueError, match="decay"):
             kind(decay)
+
+
+def test_a_gradient_that_was_none_at_first_needs_variables():
+    unnamed, named, weights = gk.GradientStats(None), gk.GradientStats(None), [zeros(), zeros(2)]
+    unnamed.update([1.0, None])
+    with pytest.raises(ValueError, match="Pass `variables`"):
+        unnamed.update([1.0, [1.0, 1.0]])
+    for grads in ([1.0, None], [1.0, [1.0, 1.0]], [1.0, [3.0, 3.0]]):
+        named.update(grads, weights)
+    close(named.result()["grad_variance"], 4 / 3)

@@ -71,7 +71,7 @@ class Clipper:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, grads: Sequence[Any], variables: Sequence[Any] | None = None) -> list[Any]:
-        """Clips a list of gradients. `None` stays in place, sparse stays sparse, dtypes are kept."""
+        """Clips a list of gradients. `None` stays, sparse stays sparse, and dtypes are kept."""
         grads = list(grads)
         weights = describe_gradients(grads) if variables is None else describe(list(variables))
         layout = Layout(weights)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,7 @@ from tfgradkit.core.layout import Block, Layout
 from tfgradkit.core.sparse import Rows
 from tfgradkit.core.weights import Weight
 
-Entry = tf.Tensor | Rows | None
+Entry: TypeAlias = tf.Tensor | Rows | None
 
 
 class Packed(NamedTuple):
@@ -67,7 +67,9 @@ def pack(
     touched: list[tf.Tensor | None] = []
     for block in layout.blocks:
         own = [entries[position] for position in block.positions]
-        known = [e[p] for e in (entries, *like) for p in block.positions if e[p] is not None]
+        known: list[Any] = [
+            e[p] for e in (entries, *like) for p in block.positions if e[p] is not None
+        ]
         if not known:
             values.append(None)
         elif block in as_rows:

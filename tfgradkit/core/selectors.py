@@ -46,9 +46,9 @@ class Selector:
 
     def mask(self, weights: Sequence[Weight], *, required: bool = True) -> np.ndarray:
         """Which of `weights` match. An item without a match raises, or warns if not required."""
-        if any(weight.variable is None for weight in weights):
+        if any(weight.variable is None and weight.path.isdigit() for weight in weights):
             raise ValueError(f"`{self.argument}` selects by variable, so pass `variables` too.")
-        keys = [_keras.variable_key(weight.variable) for weight in weights]
+        keys = [None if w.variable is None else _keras.variable_key(w.variable) for w in weights]
         selected = np.zeros(len(weights), bool)
         unmatched = []
         for item in self._items:

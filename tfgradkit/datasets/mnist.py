@@ -20,17 +20,45 @@ _MIRRORS = (
 _FIXED_MIRRORS = ("http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",)
 REMOTES = {
     "idx": [
-        Remote("train-images-idx3-ubyte.gz", _MIRRORS, "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"),
-        Remote("t10k-images-idx3-ubyte.gz", _MIRRORS, "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6"),
-        Remote("train-labels-idx1-ubyte.gz", _MIRRORS, "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c"),
-        Remote("t10k-labels-idx1-ubyte.gz", _MIRRORS, "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6"),
+        Remote(
+            "train-images-idx3-ubyte.gz",
+            _MIRRORS,
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        ),
+        Remote(
+            "t10k-images-idx3-ubyte.gz",
+            _MIRRORS,
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        ),
+        Remote(
+            "train-labels-idx1-ubyte.gz",
+            _MIRRORS,
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        ),
+        Remote(
+            "t10k-labels-idx1-ubyte.gz",
+            _MIRRORS,
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        ),
     ],
     "amat": [
-        Remote("binarized_mnist_train.amat", _FIXED_MIRRORS, "ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d"),
-        Remote("binarized_mnist_valid.amat", _FIXED_MIRRORS, "1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2"),
-        Remote("binarized_mnist_test.amat", _FIXED_MIRRORS, "e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c"),
+        Remote(
+            "binarized_mnist_train.amat",
+            _FIXED_MIRRORS,
+            "ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d",
+        ),
+        Remote(
+            "binarized_mnist_valid.amat",
+            _FIXED_MIRRORS,
+            "1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2",
+        ),
+        Remote(
+            "binarized_mnist_test.amat",
+            _FIXED_MIRRORS,
+            "e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c",
+        ),
     ],
-}  # fmt: skip
+}
 
 # Each form's files, by name in lower case, without ".gz", and with ".idx" spelled "-idx".
 _FORMS = {
@@ -74,7 +102,7 @@ def load_mnist(
 
 
 def mnist_arrays(*, binarization: str | None = None, path: Path | None = None) -> Splits:
-    """MNIST as `(N, 784)` float32 arrays in [0, 1]. With "dynamic", each call samples train anew."""
+    """MNIST as `(N, 784)` float32 arrays in [0, 1]. "dynamic" samples train anew on each call."""
     return splits.as_arrays(_read(binarization, path, False), binarization == "dynamic")
 
 

@@ -49,7 +49,7 @@ def load_omniglot(
 def omniglot_arrays(
     *, binarization: str | None = None, path: Path | None = None, shuffle_seed: int | None = 123
 ) -> Splits:
-    """Omniglot as `(N, 784)` float32 arrays in [0, 1]. With "dynamic", each call samples train anew."""
+    """Omniglot as `(N, 784)` float32 arrays in [0, 1]. "dynamic" samples train on each call."""
     return splits.as_arrays(
         _read(binarization, path, False, shuffle_seed), binarization == "dynamic"
     )

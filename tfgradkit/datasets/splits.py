@@ -64,11 +64,11 @@ def check_batching(batch_size: Any, shape: Any, seed: Any) -> None:
     if (
         isinstance(batch_size, bool)
         or not isinstance(batch_size, numbers.Integral)
-        or batch_size < 1
+        or int(batch_size) < 1
     ):
         raise ValueError(f"`batch_size` must be an integer of at least 1. Received: {batch_size!r}")
     sizes = isinstance(shape, Sequence) and all(
-        isinstance(n, numbers.Integral) and n > 0 for n in shape
+        isinstance(n, numbers.Integral) and int(n) > 0 for n in shape
     )
     if not sizes or math.prod(shape) != PIXELS:
         raise ValueError(

@@ -50,7 +50,7 @@ class Building(Arguments):
         order = cls.__mro__
         if any(kind.__module__.startswith("keras.") for kind in order[: order.index(Building)]):
             raise TypeError(
-                f"In the bases of {cls.__name__}, `gk.GradientMixin` must come before the optimizer."
+                f"`gk.GradientMixin` must come before the optimizer in the bases of {cls}."
             )
         if any(kind.__name__ in ("LossScaleOptimizer", "MultiOptimizer") for kind in order):
             raise TypeError("`gk.GradientMixin` goes on the update rule, not on a wrapper of one.")
@@ -124,10 +124,14 @@ class Building(Arguments):
         bind = functools.partial(observer.bind, self._stages.layout)
         eagerly(bind, local(self._stages.decays, 0).device)
 
-    def _compiled(self, method: Callable[..., Any], *, xla: bool = True) -> Callable[..., Any]:
-        if method not in self._functions:
-            self._functions[method] = tf.function(method, jit_compile=xla, autograph=False)
-        return self._functions[method]
+    def _compiled(self, method: Any, *bound: Any, xla: bool = True) -> Callable[..., Any]:
+        """A function for each optimizer and replica, or TensorFlow would warn of retracing."""
+        key = (method, *bound)
+        if key not in self._functions:
+            own: Any = functools.partial(*key)
+            own.__name__ = method.__name__
+            self._functions[key] = tf.function(own, jit_compile=xla, autograph=False)
+        return self._functions[key]
 
     def _all_reduce(self, given: list[pieces.Piece], measure: bool) -> list[pieces.Piece]:
         share = self._compiled(self._stages.pieces.share)

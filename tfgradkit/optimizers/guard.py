@@ -39,13 +39,13 @@ class Status(NamedTuple):
     owes_error: int = 0
 
 
-def judge(gradient: Gradient, clipped: Gradient, weight: tf.Tensor) -> Verdict:
+def judge(gradient: Gradient, clipped: Gradient, weight: tf.Tensor, rate: tf.Tensor) -> Verdict:
     """Skips if the gradient is not finite, or if the rule could not square the clipped one."""
     layout = gradient.layout
     largest = layout.by_block([float(w.compute_dtype.max) ** 0.5 for w in layout.weights])
     not_finite = ~tf.math.is_finite(gradient.norms)
     faults = tf.where(tf.reduce_any(not_finite), not_finite, ~(clipped.norms <= largest))
-    sound = ~tf.reduce_any(faults) & tf.math.is_finite(weight)
+    sound = ~tf.reduce_any(faults) & tf.math.is_finite(weight) & tf.math.is_finite(rate)
     counts = weight != 0
     return Verdict(counts & sound, counts & ~sound, faults)
 
@@ -65,7 +65,7 @@ def stall_message(streak: int, limit: int | None, paths: list[str]) -> str:
 
 def _cause(paths: list[str]) -> str:
     if not paths:
-        return "The `weight` of a piece was negative, not finite, or missing."
+        return "The rate was not finite, or the `weight` of a piece was invalid or missing."
     return f"The gradient was NaN, infinite or too large to square in {listed(paths)}."
 
 

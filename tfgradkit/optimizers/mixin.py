@@ -108,21 +108,22 @@ class GradientMixin(Saving):
         if stages.window is None:
             self._finish(pieces, rate, scale, measure)
         else:
-            add = self._compiled(stages.window.add)
-            count = replicas.each(lambda replica: add(replica, pieces[replica], measure))[0]
+            add = stages.window.add
+            count = replicas.each(lambda r: self._compiled(add, r)(pieces[r], measure))[0]
             self._finish_window(count >= self.gradient_accumulation_steps, rate, scale, measure)
 
     def _finish(
         self, pieces: list[Piece], rate: tf.Tensor, scale: DynamicScale | None, measure: bool
     ) -> None:
         """Each update: all-reduce once, run `_update` on each replica, and report a skip."""
-        stages, update = self._stages, self._compiled(self._update)
+        stages = self._stages
         pieces = self._all_reduce(pieces, measure)
         banks = [bank for bank in (stages.weights, stages.averages) if bank]
 
         def on(replica: int) -> tf.Tensor:
             stacks = [bank.stack(replica) for bank in banks]
-            skipped, stacks = update(replica, pieces[replica], rate, stacks, scale, measure)
+            update = self._compiled(self._update, replica)
+            skipped, stacks = update(pieces[replica], rate, stacks, scale, measure)
             for bank, written in zip(banks, stacks):
                 bank.unstack(replica, written)
             return skipped
@@ -157,7 +158,7 @@ class GradientMixin(Saving):
                 clipped = clipper.transform(clipped, selected)
 
         # Guard. From here on, nothing changes unless `applied`.
-        verdict = guard.judge(gradient, clipped, piece.weight)
+        verdict = guard.judge(gradient, clipped, piece.weight, rate)
         applied = verdict.applied
         overflow_expected = scale.adjust(replica, verdict) if scale else tf.constant(False)
         self._guard.record(replica, verdict, step, overflow_expected)
@@ -259,7 +260,7 @@ class GradientMixin(Saving):
             self.raise_if_stalled()
         if averages := self._stages.averages:
             for weight, average in zip(self._stages.weights.variables, averages.variables):
-                if average is not None:  # Before the first update, the averages are zeros.
+                if average is not None:  # Before the first update, an average may be stale.
                     weight.assign(tf.where(self.iterations > 0, average, weight))
         with _keras.patched(self, use_ema=False):
             super().finalize_variable_values(var_list)

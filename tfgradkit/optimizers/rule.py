@@ -17,7 +17,7 @@ from tfgradkit.core.layout import Block, Layout
 from tfgradkit.optimizers.specs import Settings
 from tfgradkit.optimizers.storage import Bank, OpenBank, read_rows, write_rows
 
-# These treat each element alone, so a stack of weights, or some rows of one, is as good as a weight.
+# These treat each element alone, so a stack of weights, or some rows of one, will do as a weight.
 _ELEMENTWISE = {
     "Adadelta", "Adagrad", "Adam", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD",
     "ScheduleFreeAdamW",

@@ -104,17 +104,19 @@ class Saving(_keras.CheckpointedAsOne, Building):
 
     def _load(self, archive: Archive) -> None:
         header = archive.header
-        if "iterations" in header and self.built:
+        if "iterations" not in header:  # It was never built, so it can only have been rescaled.
+            if header["schedule_scale"] != 1:
+                self._rate_scale.assign(np.float64(header["schedule_scale"]))
+            return
+        if self.built:
             self._load_slots(archive)
-        elif "iterations" in header:
+        else:
             self._pending = archive
-        elif self.built and self.iterations.numpy():
-            return  # The file's optimizer never ran, and this one has.
         rate = _keras.rate_source(self)
         if isinstance(rate, keras.Variable) and header["learning_rate"] is not None:
             rate.assign(header["learning_rate"])
         self._rate_scale.assign(np.float64(header.get("schedule_scale", 1)))
-        self.iterations.assign(np.int64(header.get("iterations", 0)))
+        self.iterations.assign(np.int64(header["iterations"]))
         self._guard.skipped_steps.assign(np.int64(header.get("skipped_steps", 0)))
         status = Status(header.get("consecutive_skips", 0), header.get("last_skip_step", -1))
         self._guard.status.assign(np.array(status))

@@ -82,12 +82,13 @@ class Stages:
             averages: list[Any] = [None] * len(weights)
             for i in sorted(layout.order):
                 averages[i] = allocate(f"average_{i}", weights[i].dtype, weights[i].shape)
+                averages[i].assign(weights[i].variable)  # For a swap before the first update.
             self.averages = Bank(layout, averages, mastered, allocate, "average_master")
         self.rule = rule.Rule(
             optimizer, build_rule, self.weights, self._settings, allocate.variables
         )
         _keras.publish_weights(
-            optimizer, self.weights.variables, self.averages and self.averages.variables
+            optimizer, self.weights.variables, self.averages.variables if self.averages else None
         )
 
     def pack(self, pieces: Sequence[Sequence[Entry]]) -> Callable[[int], Packed]:
@@ -119,8 +120,8 @@ class Stages:
                     tables.append(weight.label)
         if tables:
             warnings.warn(
-                f"The gradient of the lazy {listed(tables)} arrived dense, so every row is updated. "
-                "A regularizer, a tied output layer or a cast of the whole table does that.",
+                f"The gradient of the lazy {listed(tables)} arrived dense, so every row is "
+                "updated. A regularizer, a tied output layer or a cast of the table does that.",
                 stacklevel=2,
             )
 
@@ -145,7 +146,7 @@ class Stages:
     def _rule_slots(self) -> list[Slot]:
         """Keras makes slots in rounds, and within a round weight by weight."""
         counts: dict[Block | None, int] = {}
-        ranked = []
+        ranked: list[tuple[float, Any, Slot]] = []
         for made, variable in enumerate(self.rule.variables):
             block = self.rule.owners.get(id(variable))
             count = counts[block] = counts.get(block, -1) + 1

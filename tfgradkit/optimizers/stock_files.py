@@ -89,7 +89,10 @@ def convert(stock: Archive, stages: Stages, optimizer: Any) -> Archive:
         raise misfit(
             f"it is a stock optimizer's, with {len(values)} slots where {len(slots)} are needed"
         )
-    header = {"rule": rule_name(optimizer), "weights": [w.record() for w in stages.layout.weights]}
+    header: dict[str, Any] = {
+        "rule": rule_name(optimizer),
+        "weights": [w.record() for w in stages.layout.weights],
+    }
     calls = stock.header["open_calls"]
     if calls:
         header["window"] = {"calls": calls, "weight": float(calls)}

@@ -29,7 +29,8 @@ def _twin(rule: type) -> type:
     arguments = inspect.cleandoc(GradientMixin.__doc__ or "").partition("Args:")[2]
     doc = (
         f"`keras.optimizers.{rule.__name__}` with the pipeline of `gk.GradientMixin`.\n\n"
-        f"It takes the original's arguments, and these.\n\nArgs:{arguments.partition('Example:')[0]}"
+        "It takes the original's arguments, and these.\n\n"
+        f"Args:{arguments.partition('Example:')[0]}"
     )
     members = {"__module__": __name__, "__doc__": doc.strip(), "__signature__": _signature(rule)}
     return register(type(rule.__name__, (GradientMixin, rule), members))

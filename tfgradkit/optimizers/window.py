@@ -1,4 +1,4 @@
-"""Gradient accumulation: each replica's weighted running mean of the pieces since the last update."""
+"""Gradient accumulation: each replica's weighted running mean of an update's pieces."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Window:
         for block, values, touched in zip(self.means, true.values, true.touched):
             variable = local(self.means[block], replica)
             mean = tf.where(is_open, tf.cast(variable, block.compute_dtype), 0)
-            new = 0 if values is None else tf.where(counts, values, 0)
+            new = 0.0 if values is None else tf.where(counts, values, 0)
             new *= self._pieces.held_scale(block)
             mean = norms.move_toward(mean, new, tf.cast(share, block.compute_dtype))
             variable.assign(tf.cast(mean, variable.dtype))

@@ -8,10 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tfgradkit.core.config import constructor_arguments
-
-LearningRateSchedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class Schedule(LearningRateSchedule):

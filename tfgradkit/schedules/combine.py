@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tfgradkit.core import checks
 from tfgradkit.core.config import register
-from tfgradkit.schedules.base import LearningRateSchedule, Schedule, progress
+from tfgradkit.schedules.base import Schedule, progress
 
 
 def _checked(name: str, schedule: Any) -> Any:

@@ -17,7 +17,8 @@ class OneCycle(Schedule):
     falls to `peak / start_divisor / end_divisor`.
 
     Example:
-        >>> gk.schedules.OneCycle(1.0, 10, start_divisor=4, end_divisor=2)([0, 2, 9]).numpy().tolist()
+        >>> schedule = gk.schedules.OneCycle(1.0, 10, start_divisor=4, end_divisor=2)
+        >>> schedule([0, 2, 9]).numpy().tolist()
         [0.25, 1.0, 0.125]
     """
 

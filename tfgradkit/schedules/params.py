@@ -20,7 +20,7 @@ def from_params(params: Mapping[str, Any] | argparse.Namespace) -> Any:
     `warmup` selects Noam (`emb_size`, `warmup_steps`). With neither, `learning_rate` is constant.
 
     Example:
-        >>> params = {"rate_decay": "yes", "learning_rate": "1", "decay_rate": 0.5, "decay_step": 100}
+        >>> params = dict(rate_decay="yes", learning_rate="1", decay_rate=0.5, decay_step=100)
         >>> float(gk.schedules.from_params(params)(100))
         0.5
     """

@@ -43,7 +43,8 @@ class GradientStatsCallback(keras.callbacks.Callback):
             update-to-weight ratio.
 
     Example:
-        >>> model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+        >>> layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([layer])
         >>> model.compile(gk.optimizers.SGD(0.1), "mse")
         >>> x, y = np.ones((4, 1)), np.zeros((4, 1))
         >>> model.fit(x, y, verbose=0, callbacks=[gk.GradientStatsCallback()]).history["grad_norm"]
@@ -200,7 +201,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
 
 
 def _epoch_logs(original: Callable[[Any], Any], logs: Any) -> Any:
-    """Keras takes an epoch's metrics afresh, summed over replicas, only if the logs hold no more."""
+    """Keras sums an epoch's metrics over replicas only if the logs hold nothing else."""
     if not isinstance(logs, dict):
         return original(logs)
     added = {key: float(value) for key, value in logs.items() if isinstance(value, Reading)}

@@ -18,8 +18,9 @@ FLAGS = {
         "NaN in the inputs, log or sqrt at 0, or a rate that is too high",
     ),
     "exploding": (
-        f"a recent norm above {_EXPLODING_RATIO:g} times the last layer's median, or above {_EXPLODING_NORM:g}",
-        "a recurrent or deep stack that amplifies, unscaled inputs or targets, or a rate that is too high",
+        f"a recent norm above {_EXPLODING_RATIO:g} times the last layer's median, "
+        f"or above {_EXPLODING_NORM:g}",
+        "a recurrent or deep stack that amplifies, unscaled data, or a rate that is too high",
     ),
     "missing": (
         f"no gradient (None) in the last {RECENT_UPDATES} updates",

@@ -79,17 +79,18 @@ class GradientStats(CheckpointedArchive):
         self._restored: list[Moments] = []  # Those of them that no source has claimed yet.
         self._feeds: dict[Any, _Feed] = {}
         self._probe: taps.Probe | None = None
+        self._unshaped: list[int] = []
 
     @tf.autograph.experimental.do_not_convert
     def update(self, grads: Sequence[Any], variables: Sequence[Any] | None = None) -> None:
         """Adds one gradient: a list of tensors, `tf.IndexedSlices` and `None`s.
 
-        Without `variables`, the weights are named by position, and the first call fixes their shapes.
+        Without `variables`, weights are named by position, and the first call fixes their shapes.
         """
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
-                "`update` was called under several replicas, where it would see one replica's share "
-                "of the gradient. `attach` the statistics to a `gk.optimizers` optimizer instead."
+                "`update` was called under several replicas, where it would see one replica's "
+                "share of the gradient. `attach` the statistics to a `gk` optimizer instead."
             )
         grads, variables = list(grads), None if variables is None else list(variables)
         if self._probe is None:
@@ -97,12 +98,18 @@ class GradientStats(CheckpointedArchive):
             if any(None in weight.shape for weight in weights):
                 raise ValueError("A gradient's full shape is unknown. Pass `variables` too.")
             self._probe = taps.Probe(weights, _Feed(self._moments_for))
+            self._unshaped = [i for i, g in enumerate(grads) if g is None and variables is None]
+        if late := [i for i in self._unshaped if i < len(grads) and grads[i] is not None]:
+            raise ValueError(
+                f"The gradients at {late} were `None` in the first call, which left their shapes "
+                "unknown. Pass `variables` from the first call on."
+            )
         named = any(weight.variable is not None for weight in self._probe.layout.weights)
         self._probe(grads, variables if named else None)
 
     @tf.autograph.experimental.do_not_convert
     def attach(self, optimizer: Any) -> GradientStats:
-        """Watches each update's whole gradient, before clipping. Call it before tracing the step."""
+        """Watches each update's whole, unclipped gradient. Call it before tracing the step."""
         for inner in taps.innermost(optimizer):
             if inner not in self._feeds:
                 feed = _Feed(self._moments_for)
@@ -127,7 +134,7 @@ class GradientStats(CheckpointedArchive):
 
     @tf.autograph.experimental.do_not_convert
     def result(self, include: Any = None, exclude: Any = None) -> dict[str, tf.Tensor]:
-        """`grad_norm`, `grad_variance` and `grad_snr` of the selected weights, as scalar tensors."""
+        """`grad_norm`, `grad_variance` and `grad_snr` of the selected weights, as tensors."""
         weights, estimates = self._estimates()
         selected = Selection(include, exclude).mask(weights) if weights else np.zeros(0, bool)
         total = Estimates(*(tf.reduce_sum(tf.where(selected, x, 0)) for x in estimates))
@@ -166,7 +173,7 @@ class GradientStats(CheckpointedArchive):
         return weights, Estimates(*tf.unstack(tf.concat(columns, 1)))
 
     def _moments_for(self, layout: Layout) -> Moments:
-        """The group for `layout`, which takes over one that was restored or has the same weights."""
+        """The group for `layout`; it takes over one that was restored or has the same weights."""
         for group in self._groups:
             if group.layout is layout:
                 return group

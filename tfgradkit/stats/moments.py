@@ -190,7 +190,7 @@ class Moments:
     def elementwise(self) -> dict[int, tuple[tf.Tensor, tf.Tensor]]:
         """Each element's mean and variance, by position."""
         factors = self._factors(Sums(*tf.unstack(self._sums)))
-        moments = {}
+        moments: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
         for block, means, variances in zip(self.layout.blocks, self._means, self._variances):
             a, b, c = (tf.cast(block.each(factor), means.dtype) for factor in factors)
             pair = (a * means, b * variances + c * means * means)

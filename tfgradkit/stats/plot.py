@@ -46,9 +46,10 @@ def draw(histories: Mapping[str, History]) -> Any:
     for key, title in _PANELS.items():
         axes[key].set(title=title, xlabel="step")
     axes["clipped"].set_ylim(-0.03, 1.03)
-    for key in ("norm", "snr"):
-        if any((history.curves()[key] > 0).any() for history in histories.values()):
-            axes[key].set_yscale("log", nonpositive="mask")
+    if any((history.curves()["norm"] > 0).any() for history in histories.values()):
+        axes["norm"].set_yscale("log", nonpositive="mask")
+    axes["snr"].set_yscale("symlog", linthresh=1e-4)  # It is often exactly 0.
+    axes["snr"].set_ylim(bottom=-2e-5)
     if len(histories) > 1:
         legend = axes["norm"].legend(lines, ["name"] * len(lines))
         for text, name in zip(legend.get_texts(), histories):

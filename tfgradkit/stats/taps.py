@@ -47,7 +47,7 @@ def unguarded_update(layout: Layout, packed: packing.Packed, step: Any, rate: An
 
 
 class Probe:
-    """Shows `observer` lists of gradients as a `gk` optimizer would: packed, in one XLA function."""
+    """Shows `observer` lists of gradients as a `gk` optimizer would: packed, under XLA."""
 
     def __init__(self, weights: Sequence[Weight], observer: Observer) -> None:
         self.layout, self._observer = stacked_layout(weights), observer

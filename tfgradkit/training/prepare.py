@@ -19,9 +19,9 @@ Model = TypeVar("Model", bound=keras.Model)
 def prepare(model: Model, *, micro_batch_size: int | None = None) -> Model:
     """Gives `model` an exact train step, in place, before or after `compile`, and returns it.
 
-    The step tells a `gk` optimizer each piece's `weight` (examples, unmasked tokens or summed sample
-    weights), so that replicas, accumulation and slices give the whole batch's update. It keeps a
-    batch that is not finite out of the metrics and out of moving statistics.
+    The step tells a `gk` optimizer each piece's `weight` (examples, unmasked tokens or summed
+    sample weights), so that replicas, accumulation and slices give the whole batch's update. It
+    keeps a batch that is not finite out of the metrics and out of moving statistics.
 
     Like a callback, this is not saved: call it again after loading.
 
@@ -31,7 +31,7 @@ def prepare(model: Model, *, micro_batch_size: int | None = None) -> Model:
             slice's activations alive at a time.
 
     Example:
-        >>> model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, kernel_initializer="zeros")])
+        >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
         >>> gk.prepare(model, micro_batch_size=3).compile(gk.optimizers.SGD(0.5), "mse")
         >>> _ = model.train_on_batch(np.zeros((4, 1)), np.array([1.0, 1.0, 1.0, 5.0]))
         >>> model.layers[0].bias.numpy().tolist()

@@ -123,7 +123,8 @@ def _scan_in_graph(
 
     def split(leaves: list[Any]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Into the tensors to add and those to collect."""
-        added, collected = [], []
+        added: list[tf.Tensor] = []
+        collected: list[tf.Tensor] = []
         for leaf, like in zip(leaves, last):
             if isinstance(like, tf.IndexedSlices):
                 collected += [leaf.values, leaf.indices]
