@@ -1,5 +1,6 @@
 """The optimizer's step beside stock Keras, PyTorch and Optax."""
 
+import functools
 import math
 
 import keras
@@ -106,6 +107,10 @@ def other_rules(sets=("autoencoder", "MobileNetV3")):
     )
 
 
+def _add(target, source):
+    target.assign_add(source)
+
+
 def bandwidth(sets=("wide",)):
     for name in sets:
         shapes = SETS[name]()
@@ -114,7 +119,7 @@ def bandwidth(sets=("wide",)):
         window = clipped(gk, gradient_accumulation_steps=10**9)
         times = race(
             {
-                "stream": tf.function(lambda t=target, s=source: t.assign_add(s, read_value=False)),
+                "stream": tf.function(functools.partial(_add, target, source), jit_compile=True),
                 "step": step(shapes, clipped(gk), statistics=True),
                 "micro-batch": step(shapes, window),
             }

@@ -40,12 +40,13 @@ class Gradient:
     present: tf.Tensor
     weights: Callable[[Block], tf.Tensor] | None = None
     known_norms: tf.Tensor | None = None
+    changed: tf.Tensor | bool = False  # Whether a clipper has changed it.
 
     @classmethod
     def unpack(
         cls, layout: Layout, packed: Packed, weights: Callable[[Block], tf.Tensor] | None = None
     ) -> Gradient:
-        """Casts to the dtype of computation, and sums repeated rows."""
+        """Casts to the dtype of computation, sums repeated rows, and measures."""
         parts = []
         for block, entry, touched in zip(layout.blocks, packed.values, packed.touched):
             if isinstance(entry, Rows):
@@ -55,7 +56,18 @@ class Gradient:
                 values = block.from_held(tf.cast(entry, block.compute_dtype))
                 touched = None if touched is None else block.from_held(touched)
                 parts.append(Part(block, values, None, touched))
-        return cls(layout, parts, packed.present, weights)
+        gradient = cls(layout, parts, packed.present, weights)
+        if not parts:
+            return gradient
+        # Parts are in block order, so the weights that they cover are too.
+        covered = np.concatenate([np.arange(len(layout))[part.block.span] for part in parts])
+        whole = len(covered) == len(layout)
+        squares = norms.squared_norms(
+            [x.values for x in parts],
+            packed.present if whole else tf.gather(packed.present, covered),
+        )
+        squares = squares if whole else tf.scatter_nd(covered[:, None], squares, [len(layout)])
+        return dataclasses.replace(gradient, known_norms=tf.sqrt(squares))
 
     @functools.cached_property
     def norms(self) -> tf.Tensor:
@@ -76,9 +88,15 @@ class Gradient:
     def _measure(self, p: float) -> tf.Tensor:
         return self.layout.join({x.block.index: norms.p_norm(x.values, p) for x in self.parts})
 
-    def differs_from(self, other: Gradient) -> tf.Tensor:
-        """Whether any weight's norm differs, by more than the order of summation could cause."""
-        return tf.reduce_any(tf.abs(self.norms - other.norms) > 1e-10 * other.norms)
+    def unscaled(self, factors: tf.Tensor) -> Gradient:
+        """Each weight's gradient times its factor, which is no clipping."""
+        parts = [
+            dataclasses.replace(
+                x, values=x.values * tf.cast(x.block.spread(factors), x.values.dtype)
+            )
+            for x in self.parts
+        ]
+        return dataclasses.replace(self, parts=parts, known_norms=self.norms * factors)
 
     def scaled(self, factors: tf.Tensor, selected: np.ndarray) -> Gradient:
         """Each selected weight's gradient times its factor; the norms follow without a pass."""
@@ -88,17 +106,24 @@ class Gradient:
             return norms.times(part.values, factors if shared else part.block.spread(factors))
 
         known = tf.where(selected, self.norms * factors, self.norms)
-        return dataclasses.replace(self.map(scale, selected), known_norms=known)
+        changed = self.changed | tf.reduce_any(known != self.norms)
+        parts = self._mapped(scale, selected)
+        return dataclasses.replace(self, parts=parts, known_norms=known, changed=changed)
 
-    def map(
-        self, change: Callable[[Part], tf.Tensor], selected: np.ndarray | None = None
-    ) -> Gradient:
+    def map(self, change: Callable[[Part], tf.Tensor], selected: np.ndarray) -> Gradient:
         """The gradient with `change(part)` as the values of the selected weights."""
+        parts = self._mapped(change, selected)
+        # XLA drops this pass unless an observer reads its result.
+        differences = [tf.reduce_any(a.values != b.values) for a, b in zip(parts, self.parts)]
+        changed = tf.reduce_any([self.changed, *differences])
+        return dataclasses.replace(self, parts=parts, known_norms=None, changed=changed)
+
+    def _mapped(self, change: Callable[[Part], tf.Tensor], selected: np.ndarray) -> list[Part]:
         parts = []
         for part in self.parts:
-            chosen = np.array(True) if selected is None else selected[part.block.span]
+            chosen = selected[part.block.span]
             values = change(part) if chosen.any() else part.values
             if chosen.any() and not chosen.all():
                 values = tf.where(part.block.spread(selected), values, part.values)
             parts.append(dataclasses.replace(part, values=values))
-        return dataclasses.replace(self, parts=parts, known_norms=None)
+        return parts

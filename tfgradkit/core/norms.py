@@ -7,10 +7,28 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfgradkit.core import cpu
+
 
 def squared_norm(values: tf.Tensor, axes: Sequence[int] | None = None) -> tf.Tensor:
     """The float64 sum of squares over `axes`; by default, over all but the first."""
     return tf.reduce_sum(tf.square(tf.cast(values, tf.float64)), _inner(values, axes))
+
+
+def squared_norms(stacks: Sequence[tf.Tensor], expected: tf.Tensor) -> tf.Tensor:
+    """`squared_norm` of each stack, joined. Where `expected` is false, a stack holds zeros."""
+
+    def exact() -> tf.Tensor:
+        return tf.concat([squared_norm(stack) for stack in stacks], 0)
+
+    # On a GPU a conditional waits for the host.
+    if not cpu.is_the_device():
+        return exact()
+    # A CPU sums float32 in under half the time, and that nearly always stays in range.
+    sums = [tf.reduce_sum(tf.square(stack), _inner(stack, None)) for stack in stacks]
+    quick = tf.concat([tf.cast(each, tf.float64) for each in sums], 0)
+    in_range = tf.math.is_finite(quick) & ((quick > 1e-24) | ~expected)
+    return tf.cond(tf.reduce_all(in_range), lambda: quick, exact)
 
 
 def p_norm(values: tf.Tensor, p: float) -> tf.Tensor:

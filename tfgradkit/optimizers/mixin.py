@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tfgradkit import _keras
 from tfgradkit.core import cells, packing
-from tfgradkit.core.gradient import Gradient
 from tfgradkit.core.observers import PieceSpread, Update
 from tfgradkit.optimizers import averaging, calls, guard
 from tfgradkit.optimizers.calls import Call
@@ -146,9 +145,7 @@ class GradientMixin(Saving):
         weights = OpenBank(stages.weights, replica, stacks[0])
 
         # Unscale, sum repeated rows, and measure.
-        gradient = Gradient.unpack(
-            stages.layout, stages.pieces.unscale(piece), lambda b: b.from_held(weights.read(b))
-        )
+        gradient = stages.pieces.measure(piece, lambda block: block.from_held(weights.read(block)))
 
         # Clip.
         clipped = gradient
@@ -167,7 +164,7 @@ class GradientMixin(Saving):
         commit_history(applied)
         if replica == 0:
             spread = PieceSpread.of(piece.spread, piece.weight) if measured else None
-            update = Update(gradient, *verdict, step, rate, clipped.differs_from(gradient), spread)
+            update = Update(gradient, *verdict, step, rate, clipped.changed, spread)
             for observer in self._observers:
                 observer.observe(update)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfgradkit.core.gradient import Gradient
@@ -56,9 +57,28 @@ class Pieces:
         values = [true(*pair) for pair in zip(self._layout.blocks, piece.gradient.values)]
         return piece.gradient._replace(values=values)
 
+    def measure(
+        self, piece: Piece, weights: Callable[[Block], tf.Tensor] | None = None
+    ) -> Gradient:
+        """The piece's true gradient, measured before it is unscaled, so that XLA needs no copy."""
+        gradient = Gradient.unpack(self._layout, piece.gradient, weights)
+        scales = np.array(
+            [
+                self.held_scale(b) if piece.held else 1
+                for b in self._layout.blocks
+                for _ in b.positions
+            ],
+            float,
+        )
+        if piece.factor is None and (scales == 1).all():
+            return gradient
+        return gradient.unscaled(
+            tf.constant(1 / scales) * (1 if piece.factor is None else piece.factor)
+        )
+
     def spread(self, piece: Piece) -> tf.Tensor:
         """What the noise scale needs to know of a single piece."""
-        norm = Gradient.unpack(self._layout, self.unscale(piece)).norm
+        norm = self.measure(piece).norm
         return tf.where(piece.weight > 0, tf.stack([1, piece.weight, piece.weight * norm**2]), 0)
 
     def share(self, piece: Piece, total: tf.Tensor, measure: bool) -> Piece:

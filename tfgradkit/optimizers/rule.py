@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfgradkit import _keras
+from tfgradkit.core import cpu
 from tfgradkit.core.cells import Cell, Virtual, local
 from tfgradkit.core.gradient import Gradient, Part
 from tfgradkit.core.layout import Block, Layout
@@ -132,6 +133,7 @@ class Rule:
             for block, x in parts.items()
         }
         slots = []
+        gated_alike = {block: [cell] for block, cell in cells.items()}
         for variable in self.variables:
             block, target = self.owners.get(id(variable)), local(variable, replica)
             if block is None or block not in parts:
@@ -141,6 +143,8 @@ class Rule:
             else:
                 rows, gate = None, gates[block]
             slots.append((variable, target, rows, Cell(read_rows(target, rows), gate)))
+            if block in parts and gate is cells[block].gate:
+                gated_alike[block].append(slots[-1][-1])
 
         counter = _keras.step_counter(self._optimizer)
         with contextlib.ExitStack() as stack:
@@ -150,7 +154,7 @@ class Rule:
             for block, cell in cells.items():
                 stack.enter_context(_keras.backed_by(self._stand_ins[block.index], cell))
                 self._decay(block, cell, rates[block], decays)
-            self._update(gradient.parts, {id(cells[block]): rates[block] for block in parts}, rate)
+            self._update(gradient.parts, gated_alike, rates, rate)
         for _, target, rows, cell in slots:
             if cell.written:
                 write_rows(target, cell.tensor, rows)
@@ -181,16 +185,28 @@ class Rule:
             ):
                 _keras.run_weight_decay(self._optimizer, self._stand_ins[block.index])
 
-    def _update(self, parts: list[Part], rates: dict[int, tf.Tensor], rate: tf.Tensor) -> None:
-        update_step = self._optimizer.update_step
+    def _update(
+        self,
+        parts: list[Part],
+        cells: dict[Block, list[Cell]],
+        rates: dict[Block, tf.Tensor],
+        rate: tf.Tensor,
+    ) -> None:
+        """`cells` holds each block's weight, and then the slots that share its gate."""
+        update_step, queue = self._optimizer.update_step, cpu.Queue()
+        blocks = {id(own[0]): block for block, own in cells.items()}
 
-        def at_own_rate(grad: tf.Tensor, variable: Any, given: tf.Tensor) -> None:
-            own = rates[id(_keras.backing(variable))]
-            update_step(grad, variable, given if own is rate else own)
+        def in_turn(grad: tf.Tensor, variable: Any, given: tf.Tensor) -> None:
+            block = blocks[id(_keras.backing(variable))]
+            gate = queue.next_gate(block, cells[block][0].gate)
+            for cell in cells[block]:
+                cell.gate = gate
+            update_step(grad, variable, given if rates[block] is rate else rates[block])
+            queue.finished(block, cells[block][0].tensor)
 
         grads = [part.block.to_held(part.values) for part in parts]
         stand_ins = [self._stand_ins[part.block.index] for part in parts]
-        with _keras.patched(self._optimizer, update_step=at_own_rate, _current_rate=lambda: rate):
+        with _keras.patched(self._optimizer, update_step=in_turn, _current_rate=lambda: rate):
             _keras.run_update_rule(self._optimizer, grads, stand_ins, rate)
 
 

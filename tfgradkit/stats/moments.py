@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfgradkit.core import norms
+from tfgradkit.core import cpu, norms
 from tfgradkit.core.gradient import Gradient, Part
 from tfgradkit.core.layout import Layout
 
@@ -84,24 +84,31 @@ class Moments:
         total = old.total * (1.0 if self._decay is None else self._decay) + entering
         share = entering / total
         keep = 1 - share
+        now = old._replace(norm=gradient.norms)
 
-        # Each weight's ‖g − μ‖², with μ the mean before this step.
+        # A weight's distance is ‖g − μ‖², in the end with μ the mean before this step.
         distances: dict[int, tf.Tensor] = {}
         mean_squares: dict[int, tf.Tensor] = {}
         scales: dict[int, tf.Tensor] = {}
+        queue = cpu.Queue()
         for part in gradient.parts:
             index, span = part.block.index, part.block.span
             if part.rows is None or self._variances:
-                distances[index] = self._move_dense(part, old.scale, share, counts)
+                gate = queue.next_gate(part.block, part.block.each(counts))
+                distances[index] = self._move_dense(part, now, share, gate)
+                queue.finished(part.block, distances[index])
             else:
-                own = Sums(*(x[span.start] for x in old))._replace(norm=gradient.norms[span.start])
+                own = Sums(*(x[span.start] for x in now))
                 moved = self._move_rows(part, own, share[span.start], counts[span.start])
                 distances[index], mean_squares[index], scales[index] = (x[None] for x in moved)
 
-        distance = self.layout.join(distances)
         sparse = np.array(
             [b.index in scales for b in self.layout.blocks for _ in b.positions], bool
         )
+        distance = self.layout.join(distances)
+        distance = tf.where(sparse, distance, tf.math.divide_no_nan(distance, keep**2))
+        # The bound matters only where a difference of float32s has overflowed.
+        distance = tf.minimum(distance, 2 * (gradient.norms**2 + old.mean_square))
         # This identity spares a pass over the mean.
         mean_square = keep * old.mean_square + share * (gradient.norms**2 - keep * distance)
         new = Sums(
@@ -115,27 +122,30 @@ class Moments:
         old = old._replace(norm=tf.where(applied, gradient.norms, old.norm))
         self._sums.assign(tf.where(counts, tf.stack(new), tf.stack(old)))
 
-    def _move_dense(
-        self, part: Part, scale: tf.Tensor, share: tf.Tensor, counts: tf.Tensor
-    ) -> tf.Tensor:
+    def _move_dense(self, part: Part, old: Sums, share: tf.Tensor, gate: tf.Tensor) -> tf.Tensor:
+        """Returns ‖g − μ‖² for the new mean."""
         block, variable = part.block, self._means[part.block.index]
-        values, gate = block.to_held(part.dense()), block.each(counts)
-        step, factor = (tf.cast(block.each(x), values.dtype) for x in (share, scale))
-        mean = variable * factor
-        mean = tf.where(gate, norms.move_toward(mean, values, step), variable)
+        values, keep = block.to_held(part.dense()), 1 - share
+
+        def each(vector: tf.Tensor) -> tf.Tensor:
+            return block.each(tf.cast(vector, values.dtype))
+
+        mean = tf.where(
+            gate, norms.move_toward(variable * each(old.scale), values, each(share)), variable
+        )
         variable.assign(mean)
-        # From the new mean: reducing over the old one would make XLA copy it.
-        deviation = tf.cast(values, tf.float64) - tf.cast(mean, tf.float64)
-        keep = 1 - share
         if self._variances:
             variances, kept = self._variances[block.index], block.each(keep)
-            added = tf.math.divide_no_nan(1 - kept, kept) * deviation**2
-            new = tf.minimum(
-                kept * tf.cast(variances, tf.float64) + added, float(variances.dtype.max)
+            deviation = tf.cast(values, tf.float64) - tf.cast(mean, tf.float64)
+            new = (
+                kept * tf.cast(variances, tf.float64)
+                + tf.math.divide_no_nan(1 - kept, kept) * deviation**2
             )
-            variances.assign(tf.where(gate, tf.cast(new, variances.dtype), variances))
-        distance = norms.squared_norm(block.from_held(deviation))
-        return tf.math.divide_no_nan(distance, keep[block.span] ** 2)
+            new = tf.cast(tf.minimum(new, float(variances.dtype.max)), variances.dtype)
+            variances.assign(tf.where(gate, new, variances))
+        # From the new mean, because XLA would copy the old one to reduce over it.
+        squares = norms.squared_norm(values - mean, range(block.stacked, len(block.held_shape)))
+        return tf.reshape(squares, [block.count])
 
     def _move_rows(
         self, part: Part, old: Sums, share: tf.Tensor, counts: tf.Tensor
