@@ -73,13 +73,15 @@ def sliced_model(slices, batch):
     else:
         gk.prepare(model, micro_batch_size=batch // slices).compile(gk.optimizers.Adam(), "mse")
     x, y = np.ones((batch, 64, 64, 3), "float32"), np.ones((batch, 32), "float32")
-    return lambda: model.train_on_batch(x, y)
+    return lambda rows=batch: model.train_on_batch(x[:rows], y[:rows])
 
 
 def sliced_peak(slices, batch):
+    """Small batches first, so that the step is traced for any size and holds no memory yet."""
     run = sliced_model(slices, batch)
-    first = once(run)
-    return peak_megabytes(run), first
+    run(1)
+    tracing = once(lambda: run(2))
+    return peak_megabytes(run), tracing
 
 
 def slices(batch=128):
@@ -94,7 +96,7 @@ def slices(batch=128):
             peaks[count][0],
             f"{peaks[count][0] / peaks[1][0]:.2f}×",
             f"{times[count] / times[1]:.2f}×",
-            peaks[count][1] - times[count] / 1e3,
+            peaks[count][1],
         ]
         for count in counts
     ]

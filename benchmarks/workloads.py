@@ -1,6 +1,7 @@
 """The weight sets, and an optimizer's step on them."""
 
 import contextlib
+import functools
 import itertools
 
 import keras
@@ -46,13 +47,16 @@ def usual_statistics(size):
     return update
 
 
+@functools.cache
+def two_replicas():
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 def step(
     shapes, make_optimizer, *, statistics=False, interface="function", dtype="float32", calls=1
 ):
     """`calls` steps. Gradients are read from variables, so that nothing can be folded away."""
-    strategy = (
-        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if interface == "replicas" else None
-    )
+    strategy = two_replicas() if interface == "replicas" else None
     with strategy.scope() if strategy else contextlib.nullcontext():
         weights = [
             keras.Variable(tf.random.normal(shape, stddev=0.1), dtype=dtype) for shape in shapes

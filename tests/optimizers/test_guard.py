@@ -121,3 +121,36 @@ def test_a_rate_that_is_not_finite_skips():
     with pytest.warns(UserWarning, match="rate was not finite"):
         optimizer.apply([1.0], [weight])
     close([weight, optimizer.skipped_steps], [0, 1])
+
+
+@quiet
+@pytest.mark.parametrize(
+    ("clip", "skips"),
+    [
+        (gk.clipping.ClipByValue(1.0), 0),
+        (gk.clipping.ClipByValue(upper=1.0), 0),
+        (gk.clipping.ClipByValue(lower=-1.0), 1),
+        (gk.clipping.ClipByValue(1.0, exclude="huge"), 1),
+        (gk.clipping.AdaptiveClip(), 0),
+        (gk.clipping.AdaptiveClip(exclude="huge"), 1),
+    ],
+)
+def test_it_is_the_clipped_gradient_that_must_be_small_enough_to_square(clip, skips):
+    optimizer = SGD(1.0, clip=clip)
+    optimizer.apply([1.0, 1e20], [zeros(name="small"), zeros(name="huge")])
+    assert int(optimizer.skipped_steps) == skips
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_the_programs_for_cpu_and_gpu_agree_on_large_tensors(on_cpu, monkeypatch):
+    monkeypatch.setattr("tfgradkit.core.cpu.is_the_device", lambda: on_cpu)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    weights, optimizer = [zeros(512, 512) for _ in range(4)], SGD(1.0, 0.5, global_clipnorm=1024.0)
+    stats = gk.GradientStats(None).attach(optimizer)
+    step = stepper("function", optimizer, weights)
+    with pytest.warns(UserWarning, match="skipped"):
+        step(*np.full((4, 512, 512), NAN))
+    for size in (0.5, 1e19):
+        step(*np.full((4, 512, 512), size))
+    close(weights, [np.full((512, 512), -1.75)] * 4)
+    close(stats.result()["grad_variance"], 5e37)

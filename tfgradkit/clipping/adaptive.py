@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ class AdaptiveClip(Clipper):
         if read is None:
             raise ValueError("AdaptiveClip compares gradients with weights, so pass `variables`.")
 
+        clipped_norms = {}
+
         def clip(part: Part) -> tf.Tensor:
             rank = len(part.block.shape)
             if rank > 1 and not -rank <= self.axis < rank:
@@ -67,10 +70,13 @@ class AdaptiveClip(Clipper):
                 tf.sqrt(norms.squared_norm(x, within)) for x in (weights, part.values)
             )
             factor = norms.shrinkage(norm, self.ratio * tf.maximum(weight_norm, self.eps))
+            clipped_norms[part.block.index] = norms.p_norm(norm * factor, 2)
             per_unit = [-1 if axis == unit_axis else 1 for axis in range(1, rank + 1)]
             return norms.times(part.values, tf.reshape(factor, [part.block.count, *per_unit]))
 
-        return gradient.map(clip, selected)
+        clipped = gradient.map(clip, selected)
+        known = tf.where(selected, gradient.layout.join(clipped_norms), gradient.norms)
+        return dataclasses.replace(clipped, known_norms=known)
 
 
 class _ClipByHistory(Clipper):

@@ -166,7 +166,6 @@ def _in_form_of(original: Any, part: Part) -> Any:
     values = tf.cast(part.values[0], dtype if dtype.is_floating else part.values.dtype)
     if part.rows is None:
         return values
-    ids = tf.cast(part.rows.ids, original.indices.dtype)
-    if not _keras.inside_xla():  # There, the rows of zeros that pad the result must stay.
-        ids, values = (tf.boolean_mask(x, part.rows.real)[::-1] for x in (ids, values))
-    return tf.IndexedSlices(values, ids, original.dense_shape)
+    slices = part.rows.slices(values, padding_id=0)  # Its values there are zeros.
+    ids = tf.cast(slices.indices, original.indices.dtype)
+    return tf.IndexedSlices(slices.values[::-1], ids[::-1], original.dense_shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -49,7 +50,17 @@ class ClipByValue(Clipper):
         self.limit = None  # The config holds the two bounds.
 
     def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        return gradient.map(lambda x: tf.clip_by_value(x.values, self.lower, self.upper), selected)
+        clipped = gradient.map(
+            lambda x: tf.clip_by_value(x.values, self.lower, self.upper), selected
+        )
+        bound = max(-self.lower, self.upper)
+        if bound > 1e9:  # Too loose to show that no square overflows.
+            return clipped
+        sizes = gradient.layout.by_block(
+            [math.prod(n or 1 for n in w.shape) for w in gradient.layout.weights]
+        )
+        ceilings = tf.where(~selected, gradient.ceilings, bound * np.sqrt(sizes))
+        return dataclasses.replace(clipped, known_ceilings=ceilings)
 
 
 class _ClipByPNorm(Clipper):

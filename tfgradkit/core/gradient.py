@@ -40,6 +40,7 @@ class Gradient:
     present: tf.Tensor
     weights: Callable[[Block], tf.Tensor] | None = None
     known_norms: tf.Tensor | None = None
+    known_ceilings: tf.Tensor | None = None
     changed: tf.Tensor | bool = False  # Whether a clipper has changed it.
 
     @classmethod
@@ -73,6 +74,11 @@ class Gradient:
     def norms(self) -> tf.Tensor:
         """Each weight's 2-norm, in float64. Not finite if any of its entries is not."""
         return self._measure(2) if self.known_norms is None else self.known_norms
+
+    @property
+    def ceilings(self) -> tf.Tensor:
+        """`norms`, or bounds on them if a clipper knows some, which spares the guard a pass."""
+        return self.norms if self.known_ceilings is None else self.known_ceilings
 
     @functools.cached_property
     def norm(self) -> tf.Tensor:
@@ -108,7 +114,9 @@ class Gradient:
         known = tf.where(selected, self.norms * factors, self.norms)
         changed = self.changed | tf.reduce_any(known != self.norms)
         parts = self._mapped(scale, selected)
-        return dataclasses.replace(self, parts=parts, known_norms=known, changed=changed)
+        return dataclasses.replace(
+            self, parts=parts, known_norms=known, known_ceilings=None, changed=changed
+        )
 
     def map(self, change: Callable[[Part], tf.Tensor], selected: np.ndarray) -> Gradient:
         """The gradient with `change(part)` as the values of the selected weights."""
@@ -116,7 +124,9 @@ class Gradient:
         # XLA drops this pass unless an observer reads its result.
         differences = [tf.reduce_any(a.values != b.values) for a, b in zip(parts, self.parts)]
         changed = tf.reduce_any([self.changed, *differences])
-        return dataclasses.replace(self, parts=parts, known_norms=None, changed=changed)
+        return dataclasses.replace(
+            self, parts=parts, known_norms=None, known_ceilings=None, changed=changed
+        )
 
     def _mapped(self, change: Callable[[Part], tf.Tensor], selected: np.ndarray) -> list[Part]:
         parts = []

@@ -52,14 +52,16 @@ class Rows(NamedTuple):
         ids, order = tf.math.top_k(self.ids, count)
         is_new = tf.concat([[False], tf.not_equal(ids[1:], ids[:-1])], 0)
         slots = tf.where(ids >= 0, tf.cumsum(tf.cast(is_new, tf.int32)), VOID)
-        values = tf.math.unsorted_segment_sum(tf.gather(self.values, order), slots, count)
+        values = tf.math.unsorted_segment_sum(
+            self.values, tf.scatter_nd(order[:, None], slots, [count]), count
+        )
         unique = tf.math.unsorted_segment_max(ids, slots, count)
         real = unique >= 0
-        return RowIndex(tf.where(real, unique, tf.maximum(ids[0], 0)), real), values
+        return RowIndex(tf.maximum(unique, 0), real), values
 
 
 class RowIndex(NamedTuple):
-    """Distinct rows of a table. Entries that are not `real` repeat the first id."""
+    """Distinct rows of a table. Entries that are not `real` are padding, and read row 0."""
 
     ids: tf.Tensor
     real: tf.Tensor
@@ -68,9 +70,16 @@ class RowIndex(NamedTuple):
         return tf.gather(table, self.ids)
 
     def write(self, table: tf.Variable, values: tf.Tensor) -> None:
-        # Padding writes the first row's value too, so the order of writes does not matter.
-        source = tf.where(self.real, tf.range(tf.shape(self.ids)[0]), 0)
-        table.scatter_update(tf.IndexedSlices(tf.gather(values, source), self.ids))
+        table.scatter_update(self.slices(values, padding_id=table.shape[0]))
+
+    def slices(self, values: tf.Tensor, padding_id: int) -> tf.IndexedSlices:
+        """Without the padding; under XLA, which cannot drop it, with `padding_id` as its id.
+
+        XLA's scatter ignores an id past the table's end.
+        """
+        if _keras.inside_xla():
+            return tf.IndexedSlices(values, tf.where(self.real, self.ids, padding_id))
+        return tf.IndexedSlices(*(tf.boolean_mask(x, self.real) for x in (values, self.ids)))
 
     def with_values(self, values: tf.Tensor) -> Rows:
         return Rows(tf.where(self.real, self.ids, VOID), values)

@@ -44,7 +44,7 @@ def judge(gradient: Gradient, clipped: Gradient, weight: tf.Tensor, rate: tf.Ten
     layout = gradient.layout
     largest = layout.by_block([float(w.compute_dtype.max) ** 0.5 for w in layout.weights])
     not_finite = ~tf.math.is_finite(gradient.norms)
-    faults = tf.where(tf.reduce_any(not_finite), not_finite, ~(clipped.norms <= largest))
+    faults = tf.where(tf.reduce_any(not_finite), not_finite, ~(clipped.ceilings <= largest))
     sound = ~tf.reduce_any(faults) & tf.math.is_finite(weight) & tf.math.is_finite(rate)
     counts = weight != 0
     return Verdict(counts & sound, counts & ~sound, faults)

@@ -31,6 +31,13 @@ class Reading:
     def __float__(self) -> float:
         return self._logs()[self._key]
 
+    # Keras asks of each log value whether it is a tensor, which is slow to answer with no.
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        return tf.constant(float(self), dtype)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(float(self), dtype)
+
 
 class Watch:
     def __init__(self, optimizer: Any, decay: float | None, debias: bool) -> None:
