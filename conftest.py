@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -13,6 +14,9 @@ import tfgradkit as gk
 from tests.support import split_cpu
 
 split_cpu(2)
+# Tracing makes millions of objects, and Python would search TensorFlow's for cycles each time.
+gc.freeze()
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
 )

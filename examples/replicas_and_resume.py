@@ -58,7 +58,7 @@ def main(argv=None):
         for batch in strategy.experimental_distribute_dataset(batches):
             run(batch)
         saver.save()
-        print(f"epoch {epoch + 1}: {int(optimizer.iterations)} updates")
+        print(f"epoch {epoch + 1}: {optimizer.iterations.numpy()} updates")
     optimizer.flush()
     print(f"final loss {mean_loss(images, labels):.6f}")
 

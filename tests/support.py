@@ -16,6 +16,11 @@ needs_multi_optimizer = pytest.mark.skipif(
 )
 
 
+OLDEST_KERAS = keras.__version__.startswith("3.10.")
+# Its own Muon fails on TensorFlow, which leaves no oracle.
+BROKEN_IN_KERAS = {"Muon"} if OLDEST_KERAS else set()
+
+
 def split_cpu(count):
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(
@@ -77,7 +82,7 @@ def start_python(*args, **environment):
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         cwd=ROOT,
-        env={**os.environ, **environment},
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -40,6 +40,7 @@ def test_a_keras_application_is_fine_tuned_in_two_phases():
     both_ways(program, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:Layer .lstm")  # Keras warns that the mask ends there.
 def test_an_lstm_with_masking():
     sequences = (
         RANDOM.random((16, 5, 2), "float32")

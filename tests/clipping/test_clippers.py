@@ -191,3 +191,13 @@ def test_a_users_history_is_untouched_by_a_skip():
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match="`"):
         make()
+
+
+def test_what_a_users_clipper_makes_of_an_absent_gradient_is_ignored():
+    weights = [zeros(), keras.Variable(1000.0)]
+    clip = [Center(), ClipByGlobalNorm(1.0)]
+    optimizer = gk.optimizers.SGD(1.0, clip=clip, gradient_accumulation_steps=2)
+    weights[0].assign(50.0)
+    for _ in range(2):
+        optimizer.apply([1.0, None], weights)
+    close(weights, [49.5, 1000])

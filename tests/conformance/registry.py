@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 import tfgradkit as gk
+from tests.support import BROKEN_IN_KERAS
 from tfgradkit import clipping, schedules
 
 
@@ -114,7 +115,11 @@ def rule(name, **arguments):
 
 _RULES = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion"]
 _RULES += ["Muon", "Nadam", "RMSprop", "SGD", "ScheduleFreeAdamW"]
-OPTIMIZERS = {name: rule(name) for name in _RULES if hasattr(keras.optimizers, name)}
+OPTIMIZERS = {
+    name: rule(name)
+    for name in _RULES
+    if hasattr(keras.optimizers, name) and name not in BROKEN_IN_KERAS
+}
 OPTIMIZERS |= {
     "SignMomentum": rule("SignMomentum", weight_decay=0.1),
     "amsgrad": rule("Adam", amsgrad=True, weight_decay=0.1, use_ema=True, ema_momentum=0.5),

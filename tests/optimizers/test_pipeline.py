@@ -8,13 +8,22 @@ import tensorflow as tf
 
 import tfgradkit as gk
 from tests.conformance.registry import SignMomentum
-from tests.support import INTERFACES, close, fit, mlp, needs_multi_optimizer, through, zeros
+from tests.support import (
+    BROKEN_IN_KERAS,
+    INTERFACES,
+    close,
+    fit,
+    mlp,
+    needs_multi_optimizer,
+    through,
+    zeros,
+)
 from tfgradkit.optimizers.twins import TWINS
 
 SGD, clipping = gk.optimizers.SGD, gk.clipping
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", sorted(set(TWINS) - BROKEN_IN_KERAS))
 def test_a_plain_twin_moves_weights_as_its_original(name):
     twin, stock = mlp(TWINS[name](0.01)), mlp(getattr(keras.optimizers, name)(0.01))
     # Built inside `fit`'s trace, Keras's ScheduleFreeAdamW loses its copy of the weights.
@@ -217,3 +226,13 @@ def test_a_bad_call_is_refused_and_changes_nothing(call, message):
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match="must come before"):
         type("Wrong", (SignMomentum, gk.GradientMixin), {})
+
+
+def test_a_rule_can_read_its_weights_path():
+    class ByPath(gk.GradientMixin, keras.optimizers.Optimizer):
+        def update_step(self, gradient, variable, learning_rate):
+            variable.assign_sub(gradient * len(variable.path))
+
+    weights = [zeros(name="a"), zeros(name="abc")]
+    ByPath(1.0).apply([1.0, 1.0], weights)
+    close(weights, [-1, -3])

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tfgradkit as gk
 from tests.conformance.registry import OPTIMIZERS, classes
 from tests.support import (
+    OLDEST_KERAS,
     ROOT,
     close,
     fit,
@@ -259,6 +260,7 @@ def test_forgetting_prepare_after_loading_is_an_error(tmp_path):
     go_on_alike(model, gk.prepare(loaded))
 
 
+@pytest.mark.skipif(OLDEST_KERAS, reason="it cannot read an entry that spans shards")
 def test_sharded_weights_resume(tmp_path):
     model, loaded = mlp(Adam(0.01), width=64), mlp(Adam(0.01), width=64)
     fit(model, *regression(width=64))

@@ -121,7 +121,7 @@ class Clipper:
         def restack(part: Part) -> tf.Tensor:
             values = [tf.cast(grads[p], part.values.dtype) for p in part.block.positions]
             if part.rows is None:
-                return tf.stack(values)
+                return tf.where(part.block.spread(gradient.present), tf.stack(values), 0)
             real = tf.reshape(part.rows.real, [-1] + [1] * (len(part.block.shape) - 1))
             return tf.where(real, part.rows.read(values[0]), 0)[None]
 

@@ -17,7 +17,7 @@ class Virtual(tf.Variable):
     """Behaves as a `tf.Variable`, but reads and writes through two functions."""
 
     is_tensor_like = True
-    name = "virtual:0"
+    name = path = "virtual"
     constraint = None
 
     def __init__(

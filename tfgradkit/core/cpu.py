@@ -21,7 +21,7 @@ class Queue:
     """Makes XLA finish one large block before it starts the next, while it is still in the cache.
 
     XLA would run the first operation of every block, then the second of every block, and so on.
-    It keeps only orders that data implies, so a block's gate is made to depend on an earlier result.
+    It keeps only orders that data implies, so a block's gate is tied to an earlier result.
     """
 
     def __init__(self) -> None:

@@ -56,7 +56,7 @@ class Selector:
                 matches = [bool(re.search(item, weight.path)) for weight in weights]
                 unmatched += [] if any(matches) else [item]
             else:
-                wanted = {_keras.variable_key(variable) for variable in _variables(item)}
+                wanted = {_keras.variable_key(variable) for variable in _variables_of(item)}
                 matches = [key in wanted for key in keys]
             selected |= np.array(matches, bool)
         # A list such as `layer.weights` may hold untrained variables, but a pattern is a typo.
@@ -77,7 +77,7 @@ class Selector:
         for item in self._items:
             if isinstance(item, re.Pattern):
                 patterns.append(("(?i)" if item.flags & re.IGNORECASE else "") + item.pattern)
-        paths = [re.escape(path_of(v)) for item in self._items for v in _variables(item)]
+        paths = [re.escape(path_of(v)) for item in self._items for v in _variables_of(item)]
         if paths or not patterns:
             patterns.append(f"^(?:{'|'.join(paths)})$")
         return patterns
@@ -107,7 +107,7 @@ class Selection:
         return {s.argument: s.patterns() for s in (self._include, self._exclude) if s}
 
 
-def _variables(item: Any) -> list[Any]:
+def _variables_of(item: Any) -> list[Any]:
     if isinstance(item, keras.Layer):
         return item.weights
     if isinstance(item, (keras.Variable, tf.Variable)):

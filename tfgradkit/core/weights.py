@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -80,6 +80,14 @@ def describe_gradients(grads: Sequence[Any]) -> list[Weight]:
     return weights
 
 
+_CLUES: list[Callable[[Mapping[str, Any]], Any]] = [
+    lambda weight: weight.get("checksum"),
+    lambda weight: None,
+    lambda weight: weight["path"],
+    lambda weight: weight["path"].split("/")[-2:],  # Loading can drop the model's name.
+]
+
+
 def align(
     saved: Sequence[Mapping[str, Any]], present: Sequence[Mapping[str, Any]]
 ) -> list[int] | None:
@@ -88,8 +96,8 @@ def align(
     Weights keep their order, but some may have been frozen since. Which ones is told by the
     values where they were saved, then by shapes alone, then by paths, which can shift.
     """
-    for clue in ("checksum", "shape", "path"):
-        old, new = ([(w["shape"], w.get(clue)) for w in side] for side in (saved, present))
+    for clue in _CLUES:
+        old, new = ([(w["shape"], clue(w)) for w in side] for side in (saved, present))
         earliest = _embedding(old, new)
         from_end = _embedding(old[::-1], new[::-1]) or []
         if earliest == [len(old) - 1 - position for position in reversed(from_end)]:

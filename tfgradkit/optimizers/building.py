@@ -128,7 +128,7 @@ class Building(Arguments):
         """A function for each optimizer and replica, or TensorFlow would warn of retracing."""
         key = (method, *bound)
         if key not in self._functions:
-            own: Any = functools.partial(*key)
+            own: Any = functools.partial(method, *bound)
             own.__name__ = method.__name__
             self._functions[key] = tf.function(own, jit_compile=xla, autograph=False)
         return self._functions[key]

@@ -72,9 +72,9 @@ class Rule:
 
     def _named(self, value: Virtual, block: Block) -> Any:
         """Keras finds a weight's slots by its key. A lone weight's stand-in has the weight's."""
-        variable = self._layout.weights[block.positions[0]].variable
-        _keras.set_variable_key(value, _keras.variable_key(variable))
-        value.name = _keras.backing(variable).name
+        weight = self._layout.weights[block.positions[0]]
+        _keras.set_variable_key(value, _keras.variable_key(weight.variable))
+        value.name, value.path = _keras.backing(weight.variable).name, weight.path
         return value
 
     def _build(self, build: Callable[[list[Any]], None]) -> None:
