@@ -2,6 +2,8 @@
 
 import argparse
 import inspect
+import subprocess
+import sys
 
 import keras
 import tensorflow as tf
@@ -41,14 +43,22 @@ def main():
     if unknown := set(args.tables) - set(TABLES):
         parser.error(f"unknown tables {sorted(unknown)}: choose from {', '.join(TABLES)}")
 
+    if len(args.tables) == 1:
+        return run(TABLES[args.tables[0]], args)
+    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}\n", flush=True)
+    options = ["--seconds", str(args.seconds), *(["--sets", *args.sets] if args.sets else [])]
+    # A process each, so that no table inherits another's threads and memory.
+    for name in args.tables or TABLES:
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *options], check=True)
+
+
+def run(table, args):
     timing.SECONDS = args.seconds
     tf.config.set_visible_devices([], "GPU")  # These timings do not wait for a GPU to finish.
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}\n")
-    for table in map(TABLES.get, args.tables or TABLES):
-        takes_sets = args.sets and "sets" in inspect.signature(table).parameters
-        table(**{"sets": args.sets} if takes_sets else {})
+    takes_sets = args.sets and "sets" in inspect.signature(table).parameters
+    table(**{"sets": args.sets} if takes_sets else {})
 
 
 main()

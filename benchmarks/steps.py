@@ -93,7 +93,7 @@ def without_statistics(sets=TUNED):
     )
 
 
-def other_rules(sets=("autoencoder", "MobileNetV3")):
+def other_rules(sets=("autoencoder",)):
     rows = []
     for rule in ("SGD", "AdamW", "RMSprop", "Lion", "Lamb", "Adafactor"):
         times = [race(everything_on(SETS[name](), rule)) for name in sets]

@@ -203,7 +203,8 @@ def test_export_and_clone(tmp_path):
 def test_float8_training_matches_stock():
     def program(optimizers, extra):
         model = mlp(width=16)
-        model.quantize("float8")
+        for layer in model.layers:
+            layer.quantize("float8")
         model.compile(optimizers.SGD(0.01), "mse")
         fit(model, *regression(width=16), callbacks=extra)
         return model.get_weights()
