@@ -27,9 +27,10 @@ def toy_problem():
     return [tf.constant(array, tf.float32) for array in (x, prior, x @ matrix + offset)]
 
 
-def gradients(x, prior, mean, samples):
+def gradients(x, prior, mean, samples, draw):
     """One draw of each estimator: for the proposals' means, and for the prior's."""
-    noise = tf.random.normal([samples, POINTS, DIMENSIONS])
+    # Under XLA, only the stateless generators obey a seed.
+    noise = tf.random.stateless_normal([samples, POINTS, DIMENSIONS], [samples, draw])
     with tf.GradientTape(persistent=True) as tape:
         tape.watch([prior, mean])
         z = mean + VARIANCE**0.5 * noise
@@ -46,8 +47,8 @@ def measure(problem, samples, draws):
 
     @tf.function(jit_compile=True)
     def run():
-        for _ in tf.range(draws):
-            stats.update(gradients(*problem, samples))
+        for draw in tf.range(draws):
+            stats.update(gradients(*problem, samples, draw))
 
     run()
     # `grad_snr` is a ratio of squares.
@@ -63,7 +64,6 @@ def main(argv=None):
     parser.add_argument("--plot", default="snr.png", metavar="PNG")
     args = parser.parse_args(argv)
 
-    tf.random.set_seed(0)
     problem = toy_problem()
     ratios = np.array([measure(problem, samples, args.draws) for samples in args.samples])
     figure, panel = pyplot.subplots(figsize=(5.5, 4.4), layout="constrained")

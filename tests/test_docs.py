@@ -62,7 +62,7 @@ def test_corrupted_batches(capsys):
 
 
 def test_snr(capsys):
-    snr.main(["--samples", "8", "32", "--draws", "5000"])
+    snr.main(["--samples", "16", "128", "--draws", "10000"])
     close(
         [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()],
         [-0.5, 0.5, 0.5],
