@@ -10,6 +10,8 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tfgradkit as gk
+from tests.conformance.registry import OPTIMIZERS, classes
+from tests.drop_in.registry import descend, some_weights
 from tests.support import mirrored
 
 # TensorFlow rewrites these before it places ops, or they hold nothing.
@@ -31,6 +33,10 @@ def registered(op):
     return kernels.get_registered_kernels_for_op(op).kernel
 
 
+def is_message(node):
+    return node.op == "Const" and node.attr["dtype"].type == tf.string
+
+
 def cpu_only_ops(graph):
     """On the normal path: not in the branches that report a skip or a failed assertion."""
     graph = graph.as_graph_def()
@@ -38,13 +44,12 @@ def cpu_only_ops(graph):
 
     def visit(nodes):
         for node in nodes:
-            # XLA generates its own kernels, and a step that it cannot compile fails on a CPU too.
             cpu_only = has_kernel(node, "CPU") and not has_kernel(node, "GPU", "DEFAULT")
-            if cpu_only and node.op not in REWRITTEN:
+            if cpu_only and node.op not in REWRITTEN and not is_message(node):
                 yield node.op, tf.as_dtype(node.attr["T"].type or tf.float32).name
             for name, value in node.attr.items():
                 called = functions.get(value.func.name)
-                if called is None or called.attr["_XlaMustCompile"].b:
+                if called is None:
                     continue
                 if not (
                     name.endswith("_branch") and any(n.op == "Assert" for n in called.node_def)
@@ -55,7 +60,9 @@ def cpu_only_ops(graph):
 
 
 @pytest.fixture(autouse=True)
-def _needs_gpu_kernels():
+def _the_program_for_a_gpu(monkeypatch):
+    monkeypatch.setattr("tfgradkit.backends.tensorflow.arithmetic.is_cpu", lambda _: False)
+    monkeypatch.setattr("tfgradkit.backends.tensorflow.gradients.is_cpu", lambda _: False)
     if not any(kernel.device_type == "GPU" for kernel in registered("MatMul")):
         pytest.skip("this build of TensorFlow lists no GPU kernels")
 
@@ -115,3 +122,52 @@ def test_a_full_train_step_adds_no_cpu_only_op(replicas, window, prepared):
     )
     stock = traced_step(keras.optimizers.SGD, False, scope, lambda model: model)
     assert cpu_only_ops(ours) - cpu_only_ops(stock) == set()
+
+
+def dense_step(optimizer, dtype="float32", scope=contextlib.nullcontext):
+    with scope():
+        weights, optimizer = some_weights(dtype=dtype), optimizer()
+        optimizer.build(weights)
+    if isinstance(optimizer, gk.GradientMixin):
+        gk.GradientStats().attach(optimizer)
+    run = tf.distribute.get_strategy().run if scope is contextlib.nullcontext else mirrored().run
+    step = tf.function(lambda: run(lambda: descend(optimizer, weights, 1) and None))
+    return step.get_concrete_function().graph
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_no_rule_adds_a_cpu_only_op(name, dtype):
+    case = OPTIMIZERS[name]
+    ours, stock = (
+        dense_step(lambda kind=kind: kind(0.1, **case.shared), own)
+        for kind, own in zip(classes(case.rule), (dtype, "float32"))
+    )
+    assert cpu_only_ops(ours) - cpu_only_ops(stock) - {("Sin", "bfloat16")} == set()
+
+
+@pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
+@pytest.mark.parametrize("replicas", [False, True])
+def test_a_dense_step_has_one_condition_for_the_host_to_wait_for(rule, replicas):
+    graph = dense_step(
+        lambda: getattr(gk.optimizers, rule)(global_clipnorm=1.0, use_ema=True),
+        scope=mirrored().scope if replicas else contextlib.nullcontext,
+    )
+    operations = graph.get_operations()
+    assert len({op.inputs[0].name for op in operations if op.type.endswith("If")}) == 1
+    assert not {"Assert", "While"} & {op.type for op in operations}
+
+
+def test_replicas_send_no_bfloat16(monkeypatch):
+    sent, extended = [], mirrored().extended
+    reduce = extended.batch_reduce_to
+
+    def recording(operation, pairs):
+        sent.extend(value.values[0].dtype.name for value, _ in pairs)
+        return reduce(operation, pairs)
+
+    monkeypatch.setattr(extended, "batch_reduce_to", recording)
+    held = {"kernel": "bfloat16", "bias": "float16"}
+    specs = [gk.WeightSpec(name, gradient_dtype=dtype) for name, dtype in held.items()]
+    dense_step(lambda: gk.optimizers.SGD(weight_specs=specs), scope=mirrored().scope)
+    assert set(sent) == {"float16", "float32"}

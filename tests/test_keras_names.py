@@ -1,21 +1,21 @@
-"""The private names that `_keras.py` relies on, and that no other file does."""
+"""The private names of Keras and TensorFlow that the library relies on, and where it may."""
 
 import ast
 import inspect
 
 import keras
 import pytest
-import tensorflow as tf
 from keras.src.saving.saving_lib import H5IOStore
 
-from tests.support import ROOT, fit, mlp
-from tfgradkit import _keras
+from tests.support import OLDEST_KERAS, ROOT, fit, mlp
+from tfgradkit.optimizers import hooks
 
 OPTIMIZER = [
     "_iterations", "_learning_rate", "_distribution_strategy", "_variables", "_trainable_variables",
-    "_model_variables_moving_average", "_track_variable", "_var_key", "_all_reduce_sum_gradients",
-    "_apply_weight_decay", "_backend_update_step", "_backend_apply_gradients",
-    "_trackable_children", "_lookup_dependency",
+    "_model_variables_moving_average", "_accumulated_gradients", "_var_key", "_clip_gradients",
+    "_all_reduce_sum_gradients", "_apply_weight_decay", "_use_weight_decay", "_backend_update_step",
+    "_backend_apply_gradients", "_overwrite_model_variables_with_average_value",
+    "_trackable_children", "_lookup_dependency", "_deferred_dependencies",
 ]  # fmt: skip
 MODEL = [
     "_call_has_training_arg", "_compute_loss", "_symbolic_build", "_compile_loss", "_loss_tracker",
@@ -26,16 +26,16 @@ NAMES = {
     "model": MODEL,
     "scaler": ["_tf_apply", "_stateful_handle_non_finite_grads"],
     "compiled loss": ["_flat_losses"],
-    "variable": ["_value", "_path", "_initialize_with_initializer"],
-    "tf.Variable": ["_unique_id"],
-    "graph": ["_distribution_strategy_stack"],
+    "variable": ["_value", "_name", "_path"],
+    "tf.Variable": ["_unique_id", "_serialize_to_tensors", "_copy_trackable_to_cpu"],
     "store": ["_h5_entry_path"],
 }
+SOURCES = sorted((ROOT / "tfgradkit").rglob("*.py"))
 
 
 @pytest.fixture(scope="module")
 def owners(tmp_path_factory):
-    model = mlp(keras.optimizers.SGD(use_ema=True))
+    model = mlp(keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2))
     fit(model)
     store = H5IOStore(tmp_path_factory.mktemp("names") / "store.h5", mode="w")
     store.close()
@@ -46,7 +46,6 @@ def owners(tmp_path_factory):
         "compiled loss": model._compile_loss,
         "variable": model.weights[0],
         "tf.Variable": model.weights[0].value,
-        "graph": tf.Graph(),
         "store": store,
     }
 
@@ -89,14 +88,28 @@ def private_names(path):
     }
 
 
-def test_the_list_is_complete_and_no_other_file_uses_it():
+def test_the_list_is_complete_and_few_files_use_it():
     listed = {name for names in NAMES.values() for name in names}
-    own = {"_replace", "_on_one_device", "_checkpoint_child", "_refuse_stock_checkpoint"}
-    assert private_names(ROOT / "tfgradkit/_keras.py") - own == listed
-    assert set(_keras.RULE_HOOKS) <= set(dir(keras.Optimizer))
-    for path in (ROOT / "tfgradkit").rglob("*.py"):
-        if path.name != "_keras.py":
+    assert private_names(ROOT / "tfgradkit/_keras.py") - {"_replace"} <= listed
+    for path in SOURCES:
+        if path.name not in ("_keras.py", "mixin.py", "hooks.py") and "backends" not in path.parts:
             assert not private_names(path) & listed, path
             assert not any(
                 x in path.read_text() for x in ("keras.src", "tensorflow.python", "__internal__")
             ), path
+
+
+@pytest.mark.skipif(OLDEST_KERAS, reason="it lacks some of them")
+def test_the_hooks_that_are_known_by_name_exist():
+    known = hooks._NEVER_CALLED | hooks._AROUND_THE_RULE | hooks._NAMING
+    assert known <= set(dir(keras.Optimizer))
+
+
+def test_there_are_at_most_ten_patches():
+    calls = [
+        getattr(node.func, "attr", getattr(node.func, "id", None))
+        for path in SOURCES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call)
+    ]
+    assert 0 < calls.count("patch") + calls.count("patched") - 1 <= 10  # One calls the other.

@@ -1,4 +1,4 @@
-"""Every use or override of a private name of Keras or TensorFlow.
+"""Keras's private names, apart from the hooks that the mixin overrides.
 
 `tests/test_keras_names.py` checks that each still exists, so a change upstream fails there first.
 """
@@ -6,21 +6,25 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeAlias
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask
-from tensorflow.python.ops import control_flow_util
+
+from tfgradkit._types import Array, Grad, Nest, Strategy, Variable
+
+Hook: TypeAlias = Callable[[Sequence[Grad], Sequence[Variable]], None]
+Logs: TypeAlias = dict[str, object]
 
 _ABSENT = object()
 
 # Patching
 
 
-def patch(target: Any, **attributes: Any) -> Callable[[], None]:
+def patch(target: object, **attributes: object) -> Callable[[], None]:
     """Sets instance attributes without Keras tracking them, and returns what undoes that."""
     own = vars(target)
     before = {name: own.get(name, _ABSENT) for name in attributes}
@@ -37,7 +41,7 @@ def patch(target: Any, **attributes: Any) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def patched(target: Any, **attributes: Any) -> Iterator[None]:
+def patched(target: object, **attributes: object) -> Iterator[None]:
     undo = patch(target, **attributes)
     try:
         yield
@@ -45,161 +49,124 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         undo()
 
 
-# TensorFlow
-
-
-def inside_xla() -> bool:
-    """Whether the function being traced will be compiled by XLA."""
-    graph = tf.compat.v1.get_default_graph()
-    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
-
-
-@contextlib.contextmanager
-def no_strategy() -> Iterator[None]:
-    """Hides the distribution strategy, so that code for one replica runs as on one device."""
-    graph = tf.compat.v1.get_default_graph()
-    stack, graph._distribution_strategy_stack = graph._distribution_strategy_stack, []
-    try:
-        yield
-    finally:
-        graph._distribution_strategy_stack = stack
-
-
-def with_callers_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, converted by AutoGraph if the code that is running now is."""
-    autograph = tf.__internal__.autograph
-    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
-
-
 # Variables
 
 
-def backing(variable: Any) -> tf.Variable:
-    """The `tf.Variable` behind a Keras variable, never cast by a dtype policy."""
+def backing(variable: Variable) -> Variable:
+    """The back end's variable behind a Keras one, never cast by a dtype policy."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def backed_by(variable: keras.Variable, value: tf.Variable) -> Any:
-    """A context in which reads and writes of `variable` go to `value`."""
-    return patched(variable, _value=value)
-
-
-def variable_key(variable: Any) -> Any:
+def variable_key(variable: Variable) -> Hashable:
     """What identifies a weight, through Keras's wrapper and on any replica."""
-    return keras.optimizers.Optimizer._var_key(None, variable)
+    return keras.Optimizer._var_key(None, backing(variable))
 
 
-def set_variable_key(variable: tf.Variable, key: Any) -> None:
-    variable._unique_id = key
+def alias(variable: keras.Variable, name: str, path: str) -> keras.Variable:
+    """The same storage under another name."""
+    other = copy.copy(variable)
+    other._name, other._path = name, path
+    return other
 
 
-class VariableFacade(keras.Variable):
-    """A Keras variable around an existing `tf.Variable`."""
-
-    def __init__(self, value: tf.Variable, path: str) -> None:
-        super().__init__(
-            lambda *_: value,
-            shape=tuple(value.shape),
-            dtype=value.dtype.name,
-            trainable=False,
-            name=path.rpartition("/")[2],
-        )
-        self._path = path
-
-    def _initialize_with_initializer(self, initializer: Callable[[], tf.Variable]) -> None:
-        self._value = initializer()
+def redirect(variable: keras.Variable, storage: Variable) -> None:
+    variable._value = backing(storage)
 
 
 # Optimizers
 
-# The methods through which a class can change an update rule.
-RULE_HOOKS = (
-    "build",
-    "update_step",
-    "assign",
-    "assign_add",
-    "assign_sub",
-    "_backend_update_step",
-    "_apply_weight_decay",
-)
 
-
-def step_counter(optimizer: Any) -> keras.Variable:
+def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
     return optimizer._iterations
 
 
-def rate_source(optimizer: Any) -> Any:
-    """The variable, schedule or callable that gives the learning rate."""
-    return optimizer._learning_rate
+def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
+    """`None` if the rate comes from a schedule or a function."""
+    source = optimizer._learning_rate
+    return source if isinstance(source, keras.Variable) else None
 
 
-def set_rate_source(optimizer: Any, source: Any) -> None:
-    keras.optimizers.Optimizer.learning_rate.fset(optimizer, source)
-
-
-def strategy_of(optimizer: Any) -> tf.distribute.Strategy:
+def strategy_of(optimizer: keras.Optimizer) -> Strategy:
     return optimizer._distribution_strategy
 
 
-def tracked_variables(optimizer: Any) -> list[keras.Variable]:
+def tracked_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._variables)
 
 
-def track(optimizer: Any, variable: keras.Variable) -> None:
-    optimizer._track_variable(variable)
+def slots_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """What a stock optimizer holds beside its step count and its rate, in its order."""
+    counters = id(optimizer._iterations), id(optimizer._learning_rate)
+    return [variable for variable in optimizer._variables if id(variable) not in counters]
 
 
-def weights_of(optimizer: Any) -> list[Any]:
+def weights_of(optimizer: keras.Optimizer) -> list[Variable]:
     return list(optimizer._trainable_variables)
 
 
-def publish_weights(optimizer: Any, weights: Sequence[Any], averages: Sequence[Any] | None) -> None:
-    """Puts the weights and their averages where `SwapEMAWeights` looks for them."""
-    patch(optimizer, _trainable_variables=list(weights))
-    if averages is not None:
-        patch(optimizer, _model_variables_moving_average=list(averages))
+def set_weights_of(optimizer: keras.Optimizer, weights: Sequence[Variable]) -> None:
+    vars(optimizer)["_trainable_variables"] = list(weights)  # Untracked, as the model has them.
 
 
-@contextlib.contextmanager
-def _on_one_device(optimizer: Any) -> Iterator[None]:
-    with (
-        no_strategy(),
-        patched(
-            optimizer,
-            _distribution_strategy=tf.distribute.get_strategy(),
-            _all_reduce_sum_gradients=lambda pairs: pairs,
-        ),
-    ):
-        yield
+def averages_of(optimizer: keras.Optimizer) -> Sequence[keras.Variable | None]:
+    return optimizer._model_variables_moving_average if optimizer.use_ema else []
 
 
-def run_weight_decay(optimizer: Any, variable: keras.Variable) -> None:
-    with _on_one_device(optimizer):
-        optimizer._apply_weight_decay([variable])
+def accumulators_of(optimizer: keras.Optimizer) -> Sequence[keras.Variable]:
+    return optimizer._accumulated_gradients if optimizer.gradient_accumulation_steps else []
 
 
-def run_update_rule(optimizer: Any, grads: list[Any], variables: list[Any], rate: Any) -> None:
-    with _on_one_device(optimizer):
-        optimizer._backend_update_step(grads, variables, rate)
+def decays(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    return optimizer._use_weight_decay(variable)
 
 
-def before_stock_update(optimizer: Any, hook: Callable[[Any, Any], None]) -> Callable[[], None]:
-    """Calls `hook(grads, variables)` on a stock optimizer's unscaled, unclipped gradients."""
-    update = optimizer._backend_apply_gradients
+def has_own_decay(optimizer: keras.Optimizer) -> bool:
+    return type(optimizer)._apply_weight_decay is not keras.Optimizer._apply_weight_decay
 
-    def hooked(grads: Any, variables: Any) -> None:
-        hook(grads, variables)
+
+def has_own_collective_step(optimizer: keras.Optimizer) -> bool:
+    return type(optimizer)._backend_update_step is not keras.Optimizer._backend_update_step
+
+
+def run_clipping(optimizer: keras.Optimizer, grads: list[Array]) -> list[Array]:
+    return optimizer._clip_gradients(grads)
+
+
+def run_weight_decay(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
+    optimizer._apply_weight_decay(variables)
+
+
+def run_update_rule(
+    optimizer: keras.Optimizer, grads: Sequence[Grad], variables: Sequence[Variable], rate: Array
+) -> None:
+    optimizer._backend_update_step(grads, variables, rate)
+
+
+def tap_stock_optimizer(
+    optimizer: keras.Optimizer, after_build: Callable[[], None], before_update: Hook, **more: object
+) -> Callable[[], None]:
+    """Shows `before_update` the unscaled, unclipped gradients. Returns what undoes that."""
+    build, update = optimizer.build, optimizer._backend_apply_gradients
+
+    def built(variables: Sequence[Variable]) -> None:
+        build(variables)
+        after_build()
+
+    def updated(grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
+        before_update(grads, variables)
         update(grads, variables)
 
-    return patch(optimizer, _backend_apply_gradients=hooked)
+    return patch(optimizer, build=built, _backend_apply_gradients=updated, **more)
 
 
-def on_stock_scaler_skip(scaler: Any, hook: Callable[[Any, Any], None]) -> Callable[[], None]:
+def on_stock_scaler_skip(scaler: keras.Optimizer, hook: Hook) -> Callable[[], None]:
     """Calls `hook(grads, variables)` in the branch where Keras's loss scaler drops a piece."""
     apply, drop = scaler._tf_apply, scaler._stateful_handle_non_finite_grads
-    calls: list[tuple[Any, Any]] = []
+    calls: list[tuple[Sequence[Grad], Sequence[Variable]]] = []
 
-    def remembering(grads: Any, trainable_variables: Any = None) -> None:
+    def remembering(
+        grads: Sequence[Grad], trainable_variables: list[Variable] | None = None
+    ) -> None:
         calls.append((grads, trainable_variables or weights_of(scaler)))
         try:
             apply(grads, trainable_variables)
@@ -216,28 +183,7 @@ def on_stock_scaler_skip(scaler: Any, hook: Callable[[Any, Any], None]) -> Calla
 # Saving
 
 
-class CheckpointedAsOne:
-    """Shows `tf.train.Checkpoint` one child, in place of attributes that depend on the layout."""
-
-    def _checkpoint_child(self) -> Any:
-        raise NotImplementedError
-
-    def _refuse_stock_checkpoint(self) -> None:
-        raise NotImplementedError
-
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        if save_type == "checkpoint":
-            return {"tfgradkit": self._checkpoint_child()}
-        return {str(i): backing(v) for i, v in enumerate(tracked_variables(self))}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        # Only a restore passes the cache; setting an attribute looks it up too.
-        if name == "_iterations" and cached_dependencies is not None:
-            self._refuse_stock_checkpoint()
-        return self._checkpoint_child() if name == "tfgradkit" else None
-
-
-def store_path(store: Any) -> str | None:
+def store_path(store: object) -> str | None:
     """Where in a Keras weights file `store` points; `None` for a plain mapping."""
     return getattr(store, "_h5_entry_path", None)
 
@@ -245,21 +191,21 @@ def store_path(store: Any) -> str | None:
 # Models
 
 
-def forward(model: keras.Model, x: Any) -> Any:
+def forward(model: keras.Model, x: Nest) -> Nest:
     return model(x, training=True) if model._call_has_training_arg else model(x)
 
 
-def total_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+def total_loss(model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest) -> Array:
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
 
 
-def build_for(model: keras.Model, data: Any) -> None:
+def build_for(model: keras.Model, data: Nest) -> None:
     """Builds the model, its losses, its metrics and its optimizer for batches like `data`."""
     model._symbolic_build(data_batch=data)
 
 
 @contextlib.contextmanager
-def losses_wrapped(model: keras.Model, wrapper: Callable[..., tf.Tensor]) -> Iterator[None]:
+def losses_wrapped(model: keras.Model, wrapper: Callable[..., Array]) -> Iterator[None]:
     """Has `wrapper(loss, loss_weight, y_true, y_pred, sample_weight)` compute each loss."""
     compiled = model._compile_loss
     if compiled is None:
@@ -286,17 +232,17 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def mask_of(tensor: Any) -> tf.Tensor | None:
+def mask_of(tensor: Array) -> Array | None:
     return get_keras_mask(tensor)
 
 
-def replace_compiled_optimizer(model: keras.Model, optimizer: Any) -> None:
+def replace_compiled_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
     model.optimizer = optimizer
     model._compile_config.config["optimizer"] = optimizer
 
 
 def wrap_epoch_logs(
-    model: keras.Model, wrapper: Callable[[Callable[[Any], Any], Any], Any]
+    model: keras.Model, wrapper: Callable[[Callable[[Logs], Logs], Logs], Logs]
 ) -> Callable[[], None]:
     """Has `wrapper(original, logs)` turn the last batch's logs into the epoch's."""
     if "_get_metrics_result_or_logs" in vars(model):  # A second callback needs no second wrapper.

@@ -96,7 +96,11 @@ def expected(case, shapes=SHAPES):
     for step, batch in enumerate(batches(shapes)):
         optimizer.learning_rate = float(case.rate(step))
         grads = clip(dense_gradient(batch, shapes), [w.numpy() for w in weights])
+        state = [weights[0], *(v for v in optimizer.variables if v.name.startswith("table"))]
+        before, used = [v.numpy() for v in state], np.isin(range(shapes[0][0]), batch[0])
         optimizer.apply([tf.constant(g, tf.float32) for g in grads], weights)
+        for variable, old in zip(state, before) if case.lazy else ():
+            variable.assign(np.where(used[:, None], variable.numpy(), old))
     optimizer.finalize_variable_values(weights)
     return [w.numpy() for w in weights]
 

@@ -19,6 +19,7 @@ class Case:
     own: Callable = dict  # Makes the arguments that only `gk` takes.
     clip: Callable = lambda: lambda grads, weights: grads  # Makes the oracle's clipper.
     rate: Callable = lambda step: 0.05
+    lazy: bool = False  # Whether the table's rows that a batch does not use stay as they are.
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -210,7 +211,12 @@ SETTINGS = {
             lambda gs, ws: [gs[0] + 0.25 * ws[0], gs[1] / 2, *gs[2:4], gs[4] + 0.25 * ws[4], gs[5]]
         ),
     ),
-    "lazy": Case("Adagrad", own=lambda: {"weight_specs": [gk.WeightSpec("table", lazy=True)]}),
+    "lazy": Case(
+        "Adam",
+        {"weight_decay": 0.5},
+        lambda: {"weight_specs": [gk.WeightSpec("table", lazy=True)]},
+        lazy=True,
+    ),
 }
 
 CASES = OPTIMIZERS | CLIPPERS | SCHEDULES | SETTINGS

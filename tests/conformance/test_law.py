@@ -1,5 +1,6 @@
 """However a batch is split, stored or compiled, the weights move as from one dense gradient."""
 
+import dataclasses
 import functools
 import inspect
 import tempfile
@@ -53,8 +54,9 @@ PAIRS = [
     (case, mode)
     for case in registry.CASES
     for mode in (SCHEDULE_MODES if case in registry.SCHEDULES else MODES)
-    if not (case == "lazy" and "sparse" not in mode and "uneven" not in mode)
+    if case != "lazy" or MODES[mode].sparse
 ]
+PAIRS += [("lazy", name) for name, mode in FURTHER_MODES.items() if mode.sparse]
 PAIRS += [(case, mode) for case in ("amsgrad", "AutoClip") for mode in FURTHER_MODES]
 ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11}
 
@@ -74,6 +76,12 @@ def check(case, mode, folder):
 @pytest.mark.parametrize(("case", "mode"), PAIRS)
 def test_law(case, mode, tmp_path):
     check(case, (MODES | FURTHER_MODES)[mode], tmp_path)
+
+
+def test_the_lazy_case_differs_from_the_dense_one():
+    lazy = registry.CASES["lazy"]
+    dense = expected(dataclasses.replace(lazy, lazy=False))
+    assert np.abs(expected(lazy)[0] - dense[0]).max() > 0.01
 
 
 def test_every_public_class_is_registered():

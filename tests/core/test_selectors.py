@@ -4,8 +4,9 @@ import keras
 import pytest
 import tensorflow as tf
 
+from tfgradkit.backends.tensorflow import describe
 from tfgradkit.core.selectors import Selection
-from tfgradkit.core.weights import align, describe
+from tfgradkit.core.weights import align
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.golden import make
+from tests.golden import kinds, make
 from tests.support import close
 from tfgradkit.core.archive import FORMAT_VERSION
 
@@ -34,3 +34,11 @@ def test_a_golden_file_resumes(version, name):
     assert int(model.optimizer.iterations) == 6
     assert float(model.optimizer.dynamic_scale) == 128
     close(make.state(model), list(uncut.values()), 1e-2, 1e-5)  # One layer computes in bfloat16.
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", kinds.KINDS)
+def test_every_kind_of_state_resumes(version, name):
+    path = pathlib.Path(__file__).parent / f"v{version}" / name
+    with np.load(path.with_name("kinds.npz")) as file:
+        close(kinds.train(kinds.load(name, path), range(3, 8)), file[name], 1e-4)

@@ -143,8 +143,7 @@ def test_it_is_the_clipped_gradient_that_must_be_small_enough_to_square(clip, sk
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_the_programs_for_cpu_and_gpu_agree_on_large_tensors(on_cpu, monkeypatch):
-    monkeypatch.setattr("tfgradkit.core.cpu.is_the_device", lambda: on_cpu)
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("tfgradkit.backends.tensorflow.arithmetic.is_cpu", lambda _: on_cpu)
     weights, optimizer = [zeros(512, 512) for _ in range(4)], SGD(1.0, 0.5, global_clipnorm=1024.0)
     stats = gk.GradientStats(None).attach(optimizer)
     step = stepper("function", optimizer, weights)

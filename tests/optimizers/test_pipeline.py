@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.conformance.registry import SignMomentum
 from tests.support import (
     BROKEN_IN_KERAS,
     INTERFACES,
@@ -221,11 +220,6 @@ def test_a_bad_call_is_refused_and_changes_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(optimizer, weight)
     close([weight, optimizer.iterations], [[0, 0], 0])
-
-
-def test_the_mixin_must_come_first():
-    with pytest.raises(TypeError, match="must come before"):
-        type("Wrong", (SignMomentum, gk.GradientMixin), {})
 
 
 def test_a_rule_can_read_its_weights_path():

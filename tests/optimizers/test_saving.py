@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import tracemalloc
 
 import h5py
 import keras
@@ -15,15 +16,23 @@ from tests.support import (
     ROOT,
     close,
     fit,
+    mirrored,
     mlp,
     needs_multi_optimizer,
+    on_replicas,
     output_of,
     regression,
     start_python,
+    zeros,
 )
 
 Adam, Scaler = gk.optimizers.Adam, gk.optimizers.LossScaleOptimizer
 X, Y = regression()
+
+
+class Timid(keras.optimizers.Adam):
+    def update_step(self, gradient, variable, learning_rate):
+        super().update_step(gradient, variable, learning_rate / 2)
 
 
 @pytest.fixture
@@ -201,7 +210,13 @@ def test_what_was_selected_is_saved_by_position(tmp_path):
     ("saved", "loaded", "message"),
     [
         (lambda: Adam(), lambda: gk.optimizers.Adamax(), "Adam rule"),
-        (lambda: Adam(), lambda: Adam(amsgrad=True), "needs '0.slot_2'"),
+        (lambda: Adam(), lambda: Adam(amsgrad=True), "needs '0.slot_velocity_hat'"),
+        (
+            lambda: gk.optimizers.RMSprop(momentum=0.5),
+            lambda: gk.optimizers.RMSprop(centered=True),
+            "no place for '0.slot_momentum'",
+        ),
+        (lambda: Adam(), lambda: type("Mine", (gk.GradientMixin, Timid), {})(), "not custom"),
         (lambda: Adam(use_ema=True), lambda: Adam(), "no place for '0.average'"),
         (lambda: Adam(gradient_accumulation_steps=2), lambda: Adam(), "part-filled window"),
         (
@@ -234,11 +249,67 @@ def test_weights_unfrozen_since_are_an_error(h5):
         steps(mlp(Adam()), 1).load_weights(h5)
 
 
-def test_a_stock_tf_checkpoint_is_an_error_and_no_fresh_start(tmp_path):
-    with pytest.raises(ValueError, match="stock Keras optimizer"):
-        reloaded(
-            steps(mlp(keras.optimizers.Adam()), 1), "checkpoint", tmp_path, lambda: mlp(Adam())
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("name", ["amsgrad", "Adafactor", "Nadam", "SignMomentum"])
+def test_a_stock_tf_checkpoint_continues_in_its_twin(name, built, tmp_path):
+    twin, stock = (mlp(x(0.01, **OPTIMIZERS[name].shared)) for x in classes(OPTIMIZERS[name].rule))
+    loaded = reloaded(steps(stock, 2), "checkpoint", tmp_path, lambda: steps(twin, built))
+    go_on_alike(stock, loaded, 1e-4)
+
+
+@pytest.mark.parametrize("package", [gk, keras], ids=["twin", "stock"])
+def test_a_checkpoint_that_does_not_fit_assigns_nothing(package, tmp_path):
+    model = steps(mlp(Adam(0.1), seed=1), 1)
+    state = [*model.weights, *model.optimizer.variables]
+    before, saved = [v.numpy() for v in state], steps(mlp(package.optimizers.Adam(amsgrad=True)), 2)
+    with pytest.raises(ValueError, match="does not fit"):
+        reloaded(saved, "checkpoint", tmp_path, lambda: model)
+    close(state, before, 0)
+
+
+def test_a_checkpoint_has_each_slot_under_its_name(tmp_path):
+    optimizer = steps(mlp(Adam()), 2).optimizer
+    path = tf.train.Checkpoint(optimizer=optimizer).write(f"{tmp_path}/state")
+    saved = tf.train.load_variable(path, "optimizer/tfgradkit/.ATTRIBUTES/2:slot_velocity")
+    close(saved, optimizer._velocities[2], 0)
+
+
+def test_a_checkpoint_copies_no_slot_on_the_host(tmp_path):
+    weights, optimizer = [zeros(1000, 1000) for _ in range(4)], Adam()
+    stats = gk.GradientStats().attach(optimizer)
+    optimizer.apply([tf.ones([1000, 1000])] * 4, weights)
+    checkpoint = tf.train.Checkpoint(optimizer=optimizer, stats=stats)
+    tracemalloc.start()
+    try:
+        checkpoint.write(f"{tmp_path}/state")
+        saving = tracemalloc.get_traced_memory()[1]
+        checkpoint.read(f"{tmp_path}/state").assert_consumed()
+        restoring = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert saving < 2e6  # Each of the 12 arrays has 4 MB.
+    assert restoring < 17e6
+
+
+def test_a_checkpoint_in_a_graph_holds_the_live_statistics_and_the_merged_window(tmp_path):
+    def make(window):
+        optimizer = gk.optimizers.SGD(1.0, gradient_accumulation_steps=window)
+        weight, stats = zeros(), gk.GradientStats(None).attach(optimizer)
+        optimizer.build([weight])
+        return tf.train.Checkpoint(weight=weight, optimizer=optimizer, stats=stats)
+
+    with mirrored().scope():
+        first = make(2)
+    write = tf.function(lambda: first.write(f"{tmp_path}/state"))
+    for grads in ([1, 1], [1, 1], [3, 3], [3, 3], [1, 11]):
+        on_replicas(
+            lambda g, n: first.optimizer.apply([g], [first.weight], weight=n), grads, [9, 1]
         )
+        write()
+    (second := make(2)).read(f"{tmp_path}/state").assert_consumed()
+    close(second.stats.result()["grad_variance"], 2)
+    second.optimizer.apply([8.0], [second.weight], weight=10)
+    close(second.weight, -1 - 3 - 5)
 
 
 def test_a_newer_format_is_refused(h5):
@@ -247,8 +318,8 @@ def test_a_newer_format_is_refused(h5):
     with h5py.File(h5, "r+") as file:
         group = file["optimizer/vars/tfgradkit"]
         header = json.load(io.BytesIO(group.pop("header")[()].tobytes()))
-        group["header"] = np.frombuffer(json.dumps({**header, "version": 2}).encode(), "uint8")
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+        group["header"] = np.frombuffer(json.dumps({**header, "version": 3}).encode(), "uint8")
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
         model.load_weights(h5)
 
 

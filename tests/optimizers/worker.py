@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.conformance.harness import Mode, Run
+from tests.conformance.harness import Mode, Run, expected
 from tests.conformance.registry import CASES
-from tests.support import fit, mirrored, mlp, on_replicas, split_cpu, zeros
+from tests.support import close, fit, mirrored, mlp, on_replicas, split_cpu, zeros
 
 
 def four_replicas():
@@ -60,6 +60,24 @@ def two_workers(folder):
         strategy.experimental_local_results, strategy.experimental_distribute_dataset(train)
     )
     return {**results, "examples": [int(label) for ((_, labels),) in batches for label in labels]}
+
+
+def numpy_behavior():
+    tf.experimental.numpy.experimental_enable_numpy_behavior()
+    modes = [
+        Mode(sparse=True, scaling="fixed", spoiled=True),
+        Mode("eager", replicated=True, window=2, sizes=(1, 4, 0, 3), sparse=True, scaling="gk"),
+    ]
+    runs = [(case, modes[1]) for case in ("Clipper", "ZClip", "WeightSpec", "lazy", "OneCycle")]
+    runs += [(case, modes[0]) for case in ("amsgrad", "AutoClip", "AdaptiveClip", "chain", "Ftrl")]
+    for case, mode in [*runs, ("Adam", Mode("xla", sparse=True))]:
+        run = Run(CASES[case], mode)
+        gk.GradientStats().attach(run.model.optimizer)
+        close(run.whole(None), expected(CASES[case]), 1e-4)
+    fit(
+        gk.prepare(mlp(gk.optimizers.SGD()), micro_batch_size=3),
+        callbacks=[gk.GradientStatsCallback()],
+    )
 
 
 class Kill(keras.callbacks.Callback):

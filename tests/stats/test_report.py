@@ -8,8 +8,7 @@ import tfgradkit as gk
 from examples import sick_networks
 from tests.stats.test_callback import feed, linear
 from tests.support import close, fit, mlp, regression, zeros
-from tfgradkit.core.layout import Layout
-from tfgradkit.core.weights import describe
+from tfgradkit.backends.tensorflow import describe, new_plan
 from tfgradkit.stats import table
 from tfgradkit.stats.diagnosis import LayerReport
 from tfgradkit.stats.history import MOST_POINTS, History
@@ -71,7 +70,7 @@ def test_routine_overflows_flag_no_layer():
 def test_400_layers_fit_a_screen_with_every_flag_first():
     flags = {**dict.fromkeys(range(200), "vanishing"), 399: "exploding", 300: "zero"}
     reports = [LayerReport(f"layer_{i}", flags.get(i), 1.0, 1.0, 1.0) for i in range(400)]
-    _, shown, more, *_ = table.render("adam", History(Layout([])), reports, 40)
+    _, shown, more, *_ = table.render("adam", History(new_plan([])), reports, 40)
     names = [str(cell) for cell in shown.columns[0].cells]
     assert (len(names), names[:3], names[-1]) == (
         40,
@@ -110,7 +109,7 @@ def test_the_plot_shows_each_update():
 
 
 def test_a_million_steps_stay_bounded_and_keep_their_spike():
-    history, one, tally = History(Layout(describe([zeros()]))), np.ones(1), Tally()
+    history, one, tally = History(new_plan(describe([zeros()]))), np.ones(1), Tally()
     for step in range(1_000_000):
         history.add(
             Event(step, True, False, 99.0 if step == 123_456 else 1.0, tally, one, one, one)

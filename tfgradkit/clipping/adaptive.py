@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from tfgradkit._types import Array
 from tfgradkit.clipping.base import Clipper
-from tfgradkit.core import checks, norms
+from tfgradkit.core import checks
 from tfgradkit.core.config import register
-from tfgradkit.core.gradient import Gradient, Part
+from tfgradkit.core.selectors import Match
+from tfgradkit.engine.gradient import Gradient, Part
+from tfgradkit.engine.guard import History, ReadWeight
+from tfgradkit.engine.norms import shrinkage, unit_for
 
 
 @register
@@ -38,57 +39,61 @@ class AdaptiveClip(Clipper):
         eps: float = 1e-3,
         axis: int = -1,
         *,
-        include: Any = None,
-        exclude: Any = None,
+        include: Match | None = None,
+        exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
         self.ratio = checks.number("ratio", ratio, above=0)
         self.eps = checks.number("eps", eps, at_least=0)
         self.axis = checks.integer("axis", axis, at_least=-32)
 
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        read = gradient.weights
-        if read is None:
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        if weights is None:
             raise ValueError("AdaptiveClip compares gradients with weights, so pass `variables`.")
+        # In this unit neither a square nor the factor leaves float32.
+        unit = unit_for(gradient.norms)
+        units, inverses = gradient.plan.split(unit), gradient.plan.split(1 / unit)
 
-        clipped_norms = {}
-
-        def clip(part: Part) -> tf.Tensor:
-            rank = len(part.block.shape)
+        def clip(part: Part) -> Part:
+            group, values, rows = part
+            rank = len(group.first.shape)
             if rank > 1 and not -rank <= self.axis < rank:
                 raise ValueError(
-                    f"`axis={self.axis}` is out of range for "
-                    f"{gradient.layout.weights[part.block.positions[0]].label!r} of shape "
-                    f"{part.block.shape}. Use another axis, or leave it out with `exclude=`."
+                    f"`axis={self.axis}` is out of range for {group.first.label!r} of shape "
+                    f"{group.first.shape}. Use another axis, or leave it out with `exclude=`."
                 )
-            unit_axis = 1 + self.axis % rank if rank > 1 else None
-            within = [axis for axis in range(1, rank + 1) if axis != unit_axis]
-            weights = read(part.block)
-            if part.rows is not None and unit_axis == 1:
-                weights = part.rows.read(weights[0])[None]
+            unit_axis = self.axis % rank if rank > 1 else None
+            within = [axis + group.stacked for axis in range(rank) if axis != unit_axis]
+            if rows is not None and unit_axis == 0:
+                own = rows.read(weights(group.positions[0]))
+            else:
+                own = group.stack([ops.cast(weights(i), group.dtype) for i in group.positions])
+            values = values * inverses[group]
             weight_norm, norm = (
-                tf.sqrt(norms.squared_norm(x, within)) for x in (weights, part.values)
+                ops.sqrt(ops.sum(ops.square(x), within, keepdims=True)) for x in (own, values)
             )
-            factor = norms.shrinkage(norm, self.ratio * tf.maximum(weight_norm, self.eps))
-            clipped_norms[part.block.index] = norms.p_norm(norm * factor, 2)
-            per_unit = [-1 if axis == unit_axis else 1 for axis in range(1, rank + 1)]
-            return norms.times(part.values, tf.reshape(factor, [part.block.count, *per_unit]))
+            limit = self.ratio * ops.maximum(weight_norm, self.eps)
+            factor = ops.where(norm * units[group] > limit, limit / norm, units[group])
+            return Part(group, values * factor, rows)
 
-        clipped = gradient.map(clip, selected)
-        known = tf.where(selected, gradient.layout.join(clipped_norms), gradient.norms)
-        return dataclasses.replace(clipped, known_norms=known)
+        return gradient.map(clip), state
 
 
 class _ClipByHistory(Clipper):
     """Holds the global norm to a limit that earlier norms give."""
 
-    def _next_limit(self, norm: tf.Tensor) -> tf.Tensor:
-        """Records `norm`, and returns this step's limit."""
+    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+        """This step's limit, and the state that has seen `norm`. All zeros is a fresh state."""
         raise NotImplementedError
 
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        norm = gradient.joint_norm(selected)
-        return gradient.scaled(norms.shrinkage(norm, self._next_limit(norm)), selected)
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        norm = gradient.norm()
+        limit, state = self._next_limit(norm, state)
+        return gradient.scaled(shrinkage(norm, limit)), state
 
 
 @register
@@ -113,40 +118,41 @@ class AutoClip(_ClipByHistory):
         percentile: float = 10,
         history: int = 10_000,
         *,
-        include: Any = None,
-        exclude: Any = None,
+        include: Match | None = None,
+        exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
         self.percentile = checks.number("percentile", percentile, at_least=0, at_most=100)
         self.history = checks.integer("history", history, at_least=1, at_most=1_000_000)
 
     def initial_state(self) -> dict[str, np.ndarray]:
-        unused = np.full(self.history, np.inf, np.float32)
-        return {"count": np.array(0, np.int64), "norms": unused, "sorted_norms": unused}
+        norms = np.zeros(self.history, np.float32)
+        return {"count": np.array(0, np.int64), "norms": norms, "sorted_norms": norms}
 
-    def _next_limit(self, norm: tf.Tensor) -> tf.Tensor:
-        count, ring, ordered = (self.state[name] for name in ("count", "norms", "sorted_norms"))
-        newest = tf.cast(tf.minimum(norm, tf.float32.max), tf.float32)
-        slot = count % self.history
-        ordered.assign(_replace_in_sorted(tf.identity(ordered), tf.gather(ring, slot), newest))
-        ring.assign(tf.tensor_scatter_nd_update(ring, [[slot]], [newest]))
-        count.assign_add(1)
+    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+        count, ring = state["count"], state["norms"]
+        length, most = ring.shape[0], float(np.finfo("float32").max)
+        newest = ops.cast(ops.minimum(norm, most), "float32")
+        places = ops.arange(length, dtype=count.dtype)
+        oldest = ops.where(count < length, most, ops.take(ring, count % length))
+        ordered = ops.where(places < count, state["sorted_norms"], most)
+        ordered = _replace_in_sorted(ordered, oldest, newest)
+        ring = ops.where(places == count % length, newest, ring)
 
-        last = tf.cast(tf.minimum(count, self.history) - 1, tf.float64)
-        rank = last * self.percentile / 100
-        around = tf.cast(tf.stack([tf.floor(rank), tf.math.ceil(rank)]), tf.int64)
-        low, high = tf.unstack(tf.cast(tf.gather(ordered, around), tf.float64))
-        limit = low + (high - low) * (rank - tf.floor(rank))
+        rank = ops.cast(ops.minimum(count, length - 1), norm.dtype) * self.percentile / 100
+        around = ops.cast(ops.stack([ops.floor(rank), ops.ceil(rank)]), count.dtype)
+        low, high = ops.unstack(ops.cast(ops.take(ordered, around), norm.dtype))
+        limit = low + (high - low) * (rank - ops.floor(rank))
         # The history is float32: a norm that is its own limit must not be cut by rounding.
-        return tf.where(limit == tf.cast(tf.cast(norm, tf.float32), tf.float64), norm, limit)
+        limit = ops.where(limit == ops.cast(ops.cast(norm, "float32"), norm.dtype), norm, limit)
+        return limit, {"count": count + 1, "norms": ring, "sorted_norms": ordered}
 
 
-def _replace_in_sorted(ordered: tf.Tensor, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+def _replace_in_sorted(ordered: Array, old: Array, new: Array) -> Array:
     """Takes `old` out and puts `new` in, by shifts: sorting again would cost more than the step."""
-    rest = tf.where(ordered[:-1] < old, ordered[:-1], ordered[1:])
-    below = tf.pad(rest, [[1, 0]], constant_values=-np.inf)
-    above = tf.pad(rest, [[0, 1]], constant_values=np.inf)
-    return tf.minimum(tf.maximum(new, below), above)
+    rest = ops.where(ordered[:-1] < old, ordered[:-1], ordered[1:])
+    below, above = ops.concatenate([new[None], rest]), ops.concatenate([rest, new[None]])
+    return ops.where(above < new, above, ops.maximum(new, below))
 
 
 @register
@@ -176,33 +182,31 @@ class ZClip(_ClipByHistory):
         warmup_steps: int = 25,
         max_norm: float | None = 1.0,
         *,
-        include: Any = None,
-        exclude: Any = None,
+        include: Match | None = None,
+        exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
         self.alpha = checks.number("alpha", alpha, at_least=0, below=1)
         self.z_threshold = checks.number("z_threshold", z_threshold, above=0)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
-        if max_norm is not None:
-            max_norm = checks.number("max_norm", max_norm, above=0, infinite=True)
-        self.max_norm = max_norm
+        self.max_norm = None if max_norm is None else checks.limit("max_norm", max_norm, above=0)
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return {name: np.array(0.0) for name in ("count", "mean", "variance")}
 
-    def _next_limit(self, norm: tf.Tensor) -> tf.Tensor:
-        count, mean, variance = (tf.identity(self.state[x]) for x in ("count", "mean", "variance"))
+    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+        count, mean, variance = (state[name] for name in ("count", "mean", "variance"))
         warming = count < self.warmup_steps
-        deviation = tf.sqrt(variance)
+        deviation = ops.sqrt(variance)
         z = (norm - mean) / (deviation + 1e-6)
         spike = ~warming & (z > self.z_threshold)
-        target = tf.where(spike, mean + self.z_threshold**2 * deviation / z, norm)
+        target = ops.where(spike, mean + self.z_threshold**2 * deviation / z, norm)
 
         # Warm-up is Welford's running mean and population variance.
-        share = tf.where(warming, 1 / (count + 1), 1 - self.alpha)
+        share = ops.where(warming, 1 / (count + 1), 1 - self.alpha)
         new_mean = mean + share * (target - mean)
-        square = (target - new_mean) * (target - tf.where(warming, mean, new_mean))
-        self.state["count"].assign(count + 1)
-        self.state["mean"].assign(new_mean)
-        self.state["variance"].assign(variance + share * (square - variance))
-        return target if self.max_norm is None else tf.minimum(target, self.max_norm)
+        square = (target - new_mean) * (target - ops.where(warming, mean, new_mean))
+        variance = variance + share * (square - variance)
+        if self.max_norm is not None:
+            target = ops.minimum(target, ops.convert_to_tensor(self.max_norm, norm.dtype))
+        return target, {"count": count + 1, "mean": new_mean, "variance": variance}

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tfgradkit import _keras
-from tfgradkit.core import cells, packing
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
 from tfgradkit.core.config import constructor_arguments
-from tfgradkit.core.gradient import Gradient, Part
-from tfgradkit.core.layout import Block, Layout
-from tfgradkit.core.selectors import Selection
-from tfgradkit.core.weights import describe, describe_gradients
+from tfgradkit.core.selectors import Match, Selection
+from tfgradkit.engine.gradient import Gradient, Part
+from tfgradkit.engine.guard import History, ReadWeight, keep_if
+from tfgradkit.engine.plan import Settings
 
 
 class Clipper:
@@ -38,10 +37,10 @@ class Clipper:
     selection = Selection()
     _state: dict[str, keras.Variable] | None = None
 
-    def __init__(self, *, include: Any = None, exclude: Any = None) -> None:
+    def __init__(self, *, include: Match | None = None, exclude: Match | None = None) -> None:
         self.selection = Selection(include, exclude)
 
-    def clip(self, grads: list[tf.Tensor], variables: list[Any]) -> list[tf.Tensor]:
+    def clip(self, grads: list[Array], variables: list[Variable | None]) -> list[Array]:
         """Returns the selected gradients, clipped.
 
         Args:
@@ -62,110 +61,92 @@ class Clipper:
         """The history's variables, by name."""
         # Made on first use, which for an optimizer's clipper is in its strategy's scope.
         if self._state is None:
-            with tf.init_scope():
-                self._state = {
-                    name: keras.Variable(np.asarray(x), trainable=False, name=name)
-                    for name, x in self.initial_state().items()
-                }
+            initial = {name: np.asarray(x) for name, x in self.initial_state().items()}
+            self._state = {
+                name: backend.new_variable(name, x.dtype.name, x.shape, value=x)
+                for name, x in initial.items()
+            }
         return self._state
 
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, grads: Sequence[Any], variables: Sequence[Any] | None = None) -> list[Any]:
-        """Clips a list of gradients. `None` stays, sparse stays sparse, and dtypes are kept."""
-        grads = list(grads)
-        weights = describe_gradients(grads) if variables is None else describe(list(variables))
-        layout = Layout(weights)
-        entries = packing.by_position(layout, grads, None)
-        packed = packing.pack(layout, entries, as_rows=set(packing.sparse_blocks(layout, entries)))
+    def read_state(self) -> History:
+        return {name: backend.read(variable) for name, variable in self.state.items()}
 
-        def read(block: Block) -> tf.Tensor:
-            return tf.cast(weights[block.index].variable, block.compute_dtype)[None]
+    def write_state(self, state: History) -> None:
+        for name, value in state.items():
+            backend.assign(self.state[name], value)
 
-        gradient = Gradient.unpack(layout, packed, None if variables is None else read)
-        selected = self.selection.mask(weights)
-        with cells.staged(list(self.state.values()), _replica()) as commit:
-            clipped = self.transform(gradient, selected)
-        if self.state:
-            commit(tf.math.is_finite(gradient.norm))
-        for part in clipped.parts:
-            if selected[part.block.index]:
-                grads[part.block.index] = _in_form_of(grads[part.block.index], part)
-        return grads
-
-    @property
-    def ignores_zero_rows(self) -> bool:
-        """Whether the result on a sparse gradient's rows is the result on the dense one."""
-        return type(self).transform is not Clipper.transform
-
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        """`clip` on a gradient by blocks. The built-in clippers override this, for speed."""
-        layout = gradient.layout
-        grads: dict[int, tf.Tensor] = {}
-        variables: dict[int, Any] = {}
-        for part in gradient.parts:
-            grads.update(zip(part.block.positions, tf.unstack(part.dense())))
-            variables.update(zip(part.block.positions, _weights_to_read(gradient, part.block)))
-        # An optimizer's window knows only at run time which weights have a gradient.
-        positions = sorted(set(grads) & set(np.array(layout.order)[selected]))
-        if not positions:
-            return gradient
-        given = [grads[position] for position in positions]
-        results = list(self.clip(given, [variables[position] for position in positions]))
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        """The clipped gradient and the next state. This one calls `clip`; the built-in are pure."""
+        gradient = gradient.settled()
+        parts = {i: x for i, x in gradient.per_weight().items() if gradient.selects(x.group)}
+        if not parts:
+            return gradient, state
+        given = [part.dense() for part in parts.values()]
+        results = list(self.clip(given, [weights and weights(position) for position in parts]))
         if [tuple(g.shape) for g in results] != [tuple(g.shape) for g in given]:
             raise ValueError(
                 f"{type(self).__name__}.clip must return one gradient per gradient, of the same "
                 f"shape. Received {[g.shape for g in results]} for {[g.shape for g in given]}."
             )
-        grads.update(zip(positions, results))
+        clipped = dict(zip(parts, results))
 
-        def restack(part: Part) -> tf.Tensor:
-            values = [tf.cast(grads[p], part.values.dtype) for p in part.block.positions]
-            if part.rows is None:
-                return tf.where(part.block.spread(gradient.present), tf.stack(values), 0)
-            real = tf.reshape(part.rows.real, [-1] + [1] * (len(part.block.shape) - 1))
-            return tf.where(real, part.rows.read(values[0]), 0)[None]
+        def result(position: int, dtype: str) -> Array:
+            if position not in clipped:
+                return ops.zeros(gradient.plan.weights[position].shape, dtype)
+            # An optimizer's window knows only at run time which weights have a gradient.
+            values, has = ops.cast(clipped[position], dtype), gradient.has(position)
+            return values if has is True else ops.where(has, values, 0)
 
-        return gradient.map(restack, selected)
+        def replaced(part: Part) -> Part:
+            group, _, rows = part
+            values = group.stack([result(position, group.dtype) for position in group.positions])
+            if rows is None or not group.settings.lazy:
+                return Part(group, values)
+            return Part(group, rows.read(values), rows)
+
+        return gradient.map(replaced), self.read_state()
+
+    @backend.unconverted
+    def __call__(
+        self, grads: Sequence[Grad], variables: Sequence[Variable] | None = None
+    ) -> list[Grad]:
+        """Clips a list of gradients. `None` stays, sparse stays sparse, and dtypes are kept."""
+        if backend.replica_count() > 1:
+            raise ValueError(
+                "A clipper was called under several replicas, where it would see one replica's "
+                "share of the gradient. Pass it as `clip=` to a `gk.optimizers` optimizer, which "
+                "sums them first."
+            )
+        grads = list(grads)
+        weights = (
+            backend.describe_gradients(grads)
+            if variables is None
+            else backend.describe(list(variables))
+        )
+        plan = backend.new_plan(weights, [Settings(lazy=True)] * len(weights), stack=False)
+        gradient = backend.pack(plan, backend.by_position(plan, grads, None))
+        gradient = gradient.but(selected=plan.by_group(self.selection.mask(weights)))
+
+        def read(position: int) -> Variable:
+            return backend.Precise(weights[position], weights[position].variable, None).readable()
+
+        old = self.read_state()
+        finite = ops.all(ops.isfinite(gradient.norms)) if old else None
+        clipped, new = self.transform(gradient, old, None if variables is None else read)
+        self.write_state(keep_if(finite, new, old))
+        for position, part in clipped.per_weight().items():
+            if gradient.selects(part.group):
+                grads[position] = backend.as_given(part, grads[position])
+        return grads
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, read from attributes of the same names."""
         arguments = constructor_arguments(self, but=("include", "exclude"))
-        return {**arguments, **self.selection.get_config()}
+        variables = {k: x.numpy().tolist() for k, x in arguments.items() if ops.is_tensor(x)}
+        return {**arguments, **variables, **self.selection.get_config()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Clipper:
         return cls(**config)
-
-
-def _replica() -> int:
-    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
-        return 0
-    raise ValueError(
-        "A clipper was called under several replicas, where it would see one replica's share of "
-        "the gradient. Pass it as `clip=` to a `gk.optimizers` optimizer, which sums them first."
-    )
-
-
-def _weights_to_read(gradient: Gradient, block: Block) -> list[Any]:
-    if gradient.weights is None:
-        return [None] * block.count
-    stack = functools.cache(functools.partial(gradient.weights, block))
-    return [
-        _keras.VariableFacade(
-            cells.Virtual(
-                functools.partial(lambda i: stack()[i], i), None, block.shape, block.compute_dtype
-            ),
-            gradient.layout.weights[position].path,
-        )
-        for i, position in enumerate(block.positions)
-    ]
-
-
-def _in_form_of(original: Any, part: Part) -> Any:
-    dtype = tf.as_dtype(getattr(original, "dtype", part.values.dtype))
-    values = tf.cast(part.values[0], dtype if dtype.is_floating else part.values.dtype)
-    if part.rows is None:
-        return values
-    slices = part.rows.slices(values, padding_id=0)  # Its values there are zeros.
-    ids = tf.cast(slices.indices, original.indices.dtype)
-    return tf.IndexedSlices(slices.values[::-1], ids[::-1], original.dense_shape)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Any
 
-import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from tfgradkit._types import Array
 from tfgradkit.clipping.base import Clipper
-from tfgradkit.core import checks, norms
+from tfgradkit.core import checks
 from tfgradkit.core.config import register
-from tfgradkit.core.gradient import Gradient
+from tfgradkit.core.selectors import Match
+from tfgradkit.engine.gradient import Gradient, Part
+from tfgradkit.engine.guard import History, ReadWeight
+from tfgradkit.engine.norms import shrinkage
 
 
 @register
@@ -26,12 +27,12 @@ class ClipByValue(Clipper):
 
     def __init__(
         self,
-        limit: float | None = None,
+        limit: float | Array | None = None,
         *,
-        lower: float | None = None,
-        upper: float | None = None,
-        include: Any = None,
-        exclude: Any = None,
+        lower: float | Array | None = None,
+        upper: float | Array | None = None,
+        include: Match | None = None,
+        exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
         if (limit is None) == (lower is None and upper is None):
@@ -39,36 +40,40 @@ class ClipByValue(Clipper):
                 "Give either `limit`, or `lower` and `upper`. "
                 f"Received: limit={limit!r}, lower={lower!r}, upper={upper!r}"
             )
-        if limit is not None:
-            upper = checks.number("limit", limit, above=0, infinite=True)
-            lower = -upper
-        lower, upper = -math.inf if lower is None else lower, math.inf if upper is None else upper
-        self.lower = checks.number("lower", lower, at_most=0, infinite=True)
-        self.upper = checks.number("upper", upper, at_least=0, infinite=True)
-        if self.lower == self.upper:
+        self.lower = checks.limit("lower", -math.inf if lower is None else lower, at_most=0)
+        self.upper = checks.limit("upper", math.inf if upper is None else upper, at_least=0)
+        self.limit = None if limit is None else checks.limit("limit", limit, above=0)
+        if isinstance(lower, int | float) and isinstance(upper, int | float) and lower == upper:
             raise ValueError("`lower` and `upper` are both 0, which would erase the gradient.")
-        self.limit = None  # The config holds the two bounds.
 
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        clipped = gradient.map(
-            lambda x: tf.clip_by_value(x.values, self.lower, self.upper), selected
-        )
-        bound = max(-self.lower, self.upper)
-        if bound > 1e9:  # Too loose to show that no square overflows.
-            return clipped
-        sizes = gradient.layout.by_block(
-            [math.prod(n or 1 for n in w.shape) for w in gradient.layout.weights]
-        )
-        ceilings = tf.where(~selected, gradient.ceilings, bound * np.sqrt(sizes))
-        return dataclasses.replace(clipped, known_ceilings=ceilings)
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        bounds = (self.lower, self.upper) if self.limit is None else (-self.limit, self.limit)
+        lower, upper = (gradient.plan.split(bound) for bound in bounds)
+
+        def clip(part: Part) -> Part:
+            above = ops.maximum(part.values, lower[part.group])
+            return part._replace(values=ops.minimum(above, upper[part.group]))
+
+        return gradient.map(clip), state
+
+    def get_config(self) -> dict[str, object]:
+        config = super().get_config()
+        return config if self.limit is None else {**config, "lower": None, "upper": None}
 
 
 class _ClipByPNorm(Clipper):
     def __init__(
-        self, max_norm: float, p: float = 2, *, include: Any = None, exclude: Any = None
+        self,
+        max_norm: float | Array,
+        p: float = 2,
+        *,
+        include: Match | None = None,
+        exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
-        self.max_norm = checks.number("max_norm", max_norm, above=0, infinite=True)
+        self.max_norm = checks.limit("max_norm", max_norm, above=0)
         self.p = checks.number("p", p, at_least=1, infinite=True)
 
 
@@ -81,8 +86,11 @@ class ClipByNorm(_ClipByPNorm):
         [3.0, 4.0]
     """
 
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        return gradient.scaled(norms.shrinkage(gradient.p_norms(self.p), self.max_norm), selected)
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        limit = gradient.number(self.max_norm)
+        return gradient.scaled(shrinkage(gradient.p_norms(self.p), limit)), state
 
 
 @register
@@ -95,6 +103,8 @@ class ClipByGlobalNorm(_ClipByPNorm):
         [3.0, 4.0]
     """
 
-    def transform(self, gradient: Gradient, selected: np.ndarray) -> Gradient:
-        norm = gradient.joint_norm(selected, self.p)
-        return gradient.scaled(norms.shrinkage(norm, self.max_norm), selected)
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        limit = gradient.number(self.max_norm)
+        return gradient.scaled(shrinkage(gradient.norm(self.p), limit)), state

@@ -1,1 +1,1 @@
-"""Gradients as data: weights, selectors, blocks, sparse rows and norms."""
+"""What every layer shares: checks, configs, selectors, and the archive of saved state."""

@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 from collections.abc import Mapping
 from configparser import ConfigParser
-from typing import Any
 
 import numpy as np
 
 
 class Params:
-    def __init__(self, params: Mapping[str, Any] | argparse.Namespace) -> None:
+    def __init__(self, params: Mapping[str, object] | argparse.Namespace) -> None:
         self._values = vars(params) if isinstance(params, argparse.Namespace) else params
         if not isinstance(self._values, Mapping):
             raise ValueError(

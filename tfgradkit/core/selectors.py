@@ -5,21 +5,25 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfgradkit import _keras
+from tfgradkit._types import Variable
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import Weight, path_of
+
+Item: TypeAlias = "str | re.Pattern[str] | keras.Layer | tf.Module | Variable"
+Match: TypeAlias = "Item | Sequence[Item]"
 
 
 class Selector:
     """The weights that any of `items` matches. `argument` names it in messages."""
 
-    def __init__(self, items: Any, argument: str) -> None:
+    def __init__(self, items: Match, argument: str) -> None:
         self.argument = argument
         self._items = list(items) if isinstance(items, (list, tuple)) else [items]
         if not self._items:
@@ -27,7 +31,7 @@ class Selector:
         for item in self._items:
             self._check(item)
 
-    def _check(self, item: Any) -> None:
+    def _check(self, item: Item) -> None:
         if isinstance(item, str):
             try:
                 re.compile(item)
@@ -48,9 +52,9 @@ class Selector:
         """Which of `weights` match. An item without a match raises, or warns if not required."""
         if any(weight.variable is None and weight.path.isdigit() for weight in weights):
             raise ValueError(f"`{self.argument}` selects by variable, so pass `variables` too.")
-        keys = [None if w.variable is None else _keras.variable_key(w.variable) for w in weights]
+        keys = [weight.key for weight in weights]
         selected = np.zeros(len(weights), bool)
-        unmatched = []
+        unmatched: list[object] = []
         for item in self._items:
             if isinstance(item, (str, re.Pattern)):
                 matches = [bool(re.search(item, weight.path)) for weight in weights]
@@ -61,7 +65,7 @@ class Selector:
             selected |= np.array(matches, bool)
         # A list such as `layer.weights` may hold untrained variables, but a pattern is a typo.
         if unmatched or not selected.any():
-            names = unmatched or [getattr(item, "name", item) for item in self._items]
+            names = unmatched or [getattr(item, "name", str(item)) for item in self._items]
             message = (
                 f"`{self.argument}` matches no weight. Received: {names!r}. "
                 f"The paths are {listed([weight.label for weight in weights])}."
@@ -86,14 +90,10 @@ class Selector:
 class Selection:
     """The weights that `include` matches (all, without it) and `exclude` does not."""
 
-    def __init__(self, include: Any = None, exclude: Any = None) -> None:
+    def __init__(self, include: Match | None = None, exclude: Match | None = None) -> None:
         self._include = None if include is None else Selector(include, "include")
         nothing = exclude is None or (isinstance(exclude, (list, tuple)) and not exclude)
         self._exclude = None if nothing else Selector(exclude, "exclude")
-
-    @property
-    def is_everything(self) -> bool:
-        return self._include is None and self._exclude is None
 
     def mask(self, weights: Sequence[Weight]) -> np.ndarray:
         selected = np.ones(len(weights), bool)
@@ -107,7 +107,7 @@ class Selection:
         return {s.argument: s.patterns() for s in (self._include, self._exclude) if s}
 
 
-def _variables_of(item: Any) -> list[Any]:
+def _variables_of(item: Item) -> list[Variable]:
     if isinstance(item, keras.Layer):
         return item.weights
     if isinstance(item, (keras.Variable, tf.Variable)):

@@ -8,33 +8,59 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
+import keras
+
+from tfgradkit import _keras
+from tfgradkit._types import Variable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight:
     """A weight; `variable` is `None` where only its gradient was given."""
 
-    variable: Any
+    variable: Variable
     path: str
     label: str  # The path, with `#2` added to tell equal ones apart.
-    shape: tuple[int, ...]
-    dtype: tf.DType
+    shape: tuple[int | None, ...]  # A complex weight counts as real, with a last axis of 2.
+    dtype: str
+    device: str | None = None
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> float:
+        return math.prod(math.inf if length is None else length for length in self.shape)
 
     @property
-    def compute_dtype(self) -> tf.DType:
-        return tf.float64 if self.dtype == tf.float64 else tf.float32
+    def compute_dtype(self) -> str:
+        return "float64" if self.dtype in ("float64", "complex128") else "float32"
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.startswith("complex")
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether its "gradient" is its next value, as for a float8 scale."""
+        return getattr(self.variable, "overwrite_with_gradient", False)
+
+    @property
+    def is_trained(self) -> bool:
+        is_number = self.is_complex or keras.backend.is_float_dtype(self.dtype)
+        return is_number and not self.is_overwritten
+
+    @property
+    def key(self) -> Hashable:
+        return id(self) if self.variable is None else _keras.variable_key(self.variable)
 
     def record(self) -> dict[str, Any]:
         """What `align` needs, as JSON."""
         return {"path": self.path, "shape": list(self.shape)}
 
 
-def path_of(variable: Any) -> str:
+def path_of(variable: Variable) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
@@ -46,38 +72,6 @@ def labels(names: Iterable[str], separator: str = "#") -> list[str]:
         seen[name] += 1
         unique.append(name if seen[name] == 1 else f"{name}{separator}{seen[name]}")
     return unique
-
-
-def describe(variables: Sequence[Any]) -> list[Weight]:
-    paths = [path_of(variable) for variable in variables]
-    weights = [
-        Weight(variable, path, label, tuple(variable.shape), tf.as_dtype(variable.dtype))
-        for variable, path, label in zip(variables, paths, labels(paths))
-    ]
-    for weight in weights:
-        if not weight.dtype.is_floating:
-            raise ValueError(
-                f"Weights must have a real floating-point dtype. Received: {weight.label!r} of "
-                f"dtype {weight.dtype.name}. Leave it out, or hold it as real numbers."
-            )
-    return weights
-
-
-def describe_gradients(grads: Sequence[Any]) -> list[Weight]:
-    """Weights known only by their gradients, named by position."""
-    weights = []
-    for position, grad in enumerate(grads):
-        if grad is None:
-            shape, dtype = (), tf.float32
-        elif isinstance(grad, tf.IndexedSlices):
-            known = None if grad.dense_shape is None else tf.get_static_value(grad.dense_shape)
-            rows = None if known is None else int(known[0])
-            shape, dtype = (rows, *grad.values.shape[1:]), grad.dtype  # type: ignore[assignment]
-        else:
-            tensor = tf.convert_to_tensor(grad, dtype_hint=tf.float32)
-            shape, dtype = tuple(tensor.shape), tensor.dtype
-        weights.append(Weight(None, str(position), str(position), shape, dtype))
-    return weights
 
 
 _CLUES: list[Callable[[Mapping[str, Any]], Any]] = [

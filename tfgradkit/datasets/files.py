@@ -12,12 +12,14 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfgradkit.datasets.splits import PIXELS, Path
+
+Stream: TypeAlias = "io.BufferedIOBase | IO[bytes]"
 
 MOST_IMAGES = 1_000_000
 MOST_BYTES = 2**31  # Of one file, unpacked.
@@ -51,7 +53,7 @@ def folders(root: str, subfolders: Sequence[str], depth: int = 2) -> Iterator[st
 
 
 @contextlib.contextmanager
-def reading(path: str, kind: str) -> Iterator[Any]:
+def reading(path: str, kind: str) -> Iterator[Stream]:
     """The file, unpacked if gzipped. Whatever is wrong with it becomes an error that names it."""
     try:
         if tf.io.gfile.stat(path).length > MOST_BYTES:
@@ -74,7 +76,7 @@ def reading(path: str, kind: str) -> Iterator[Any]:
         raise ValueError(f"Cannot read {path} as {kind}: {cause}. Fetch the file again.") from None
 
 
-def _up_to(stream: Any, size: int) -> bytearray:
+def _up_to(stream: Stream, size: int) -> bytearray:
     """In chunks, so that memory follows what is there and not what a header claims."""
     data = bytearray()
     while len(data) < size and (chunk := stream.read(min(_CHUNK, size - len(data)))):
@@ -82,7 +84,7 @@ def _up_to(stream: Any, size: int) -> bytearray:
     return data
 
 
-def _exactly(stream: Any, size: int) -> bytearray:
+def _exactly(stream: Stream, size: int) -> bytearray:
     data = _up_to(stream, size)
     if len(data) < size:
         raise ValueError(f"it is cut off, with {len(data):,} bytes where {size:,} should follow")
@@ -98,7 +100,7 @@ def check_size(shape: Sequence[int], itemsize: int) -> None:
         )
 
 
-def _array(stream: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+def _array(stream: Stream, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     check_size(shape, dtype.itemsize)
     array = np.frombuffer(_exactly(stream, math.prod(shape) * dtype.itemsize), dtype)
     if stream.read(1):  # This also makes gzip check its checksum.
@@ -106,7 +108,7 @@ def _array(stream: Any, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def read_idx(stream: Any, rank: int) -> np.ndarray:
+def read_idx(stream: Stream, rank: int) -> np.ndarray:
     magic, expected = bytes(_exactly(stream, 4)), bytes([0, 0, 8, rank])
     if magic != expected:
         raise ValueError(f"it starts with the bytes {magic.hex(' ')}, not {expected.hex(' ')}")
@@ -114,7 +116,7 @@ def read_idx(stream: Any, rank: int) -> np.ndarray:
     return _array(stream, shape, np.dtype(np.uint8)).reshape(shape)
 
 
-def read_npy(stream: Any) -> np.ndarray:
+def read_npy(stream: Stream) -> np.ndarray:
     npy = np.lib.format
     old = npy.read_magic(stream) == (1, 0)
     shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
@@ -125,14 +127,14 @@ def read_npy(stream: Any) -> np.ndarray:
     return _array(stream, shape, dtype).reshape(shape, order="F" if fortran else "C")
 
 
-def read_npz(stream: Any, keys: Sequence[str]) -> list[np.ndarray]:
+def read_npz(stream: Stream, keys: Sequence[str]) -> list[np.ndarray]:
     with zipfile.ZipFile(stream) as archive:
         if missing := [key for key in keys if f"{key}.npy" not in archive.namelist()]:
             raise ValueError(f"it lacks the arrays {missing}")
         return [read_npy(archive.open(f"{key}.npy")) for key in keys]
 
 
-def read_amat(stream: Any) -> np.ndarray:
+def read_amat(stream: Stream) -> np.ndarray:
     """Text: a row of 784 zeros and ones on each line."""
     data = _up_to(stream, MOST_BYTES // 2 + 1)
     if len(data) > MOST_BYTES // 2:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -91,7 +90,7 @@ def _find(path: str) -> str:
     raise FileNotFoundError(f"{path} holds no .mat file. Expected chardata.mat, under any name.")
 
 
-def _read_mat(stream: Any, keys: list[str]) -> dict[str, np.ndarray]:
+def _read_mat(stream: files.Stream, keys: list[str]) -> dict[str, np.ndarray]:
     from scipy.io import matlab  # Slow to import, and needed only here.
 
     try:

@@ -34,7 +34,7 @@ class Images(NamedTuple):
     pixels: np.ndarray  # (N, 784): uint8 from 0 to 255, or float32 from 0 to 1.
     labels: np.ndarray | None = None
 
-    def take(self, rows: Any) -> Images:
+    def take(self, rows: slice | np.ndarray) -> Images:
         return Images(self.pixels[rows], None if self.labels is None else self.labels[rows])
 
     def grey(self) -> np.ndarray:
@@ -46,21 +46,21 @@ class Images(NamedTuple):
         return self._replace(pixels=ones * np.uint8(255))
 
 
-def check_binarization(binarization: Any) -> None:
+def check_binarization(binarization: str | None) -> None:
     if binarization not in ("dynamic", "static", None):
         raise ValueError(
             f'`binarization` must be "dynamic", "static" or None. Received: {binarization!r}'
         )
 
 
-def check_seed(name: str, seed: Any) -> None:
+def check_seed(name: str, seed: int | None) -> None:
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**32):
         raise ValueError(
             f"`{name}` must be None or an integer from 0 to 2³² − 1. Received: {seed!r}"
         )
 
 
-def check_batching(batch_size: Any, shape: Any, seed: Any) -> None:
+def check_batching(batch_size: int, shape: Sequence[int], seed: int | None) -> None:
     if (
         isinstance(batch_size, bool)
         or not isinstance(batch_size, numbers.Integral)

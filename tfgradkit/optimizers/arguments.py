@@ -1,164 +1,148 @@
-"""The mixin's settings, its config, and its learning rate."""
+"""The mixin's arguments: their checks, their config, and what Keras's own come to."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable
+from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
+from tfgradkit._types import Array, Variable
+from tfgradkit.backends import backend
 from tfgradkit.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue, Clipper
 from tfgradkit.core import checks
+from tfgradkit.optimizers import hooks
 from tfgradkit.optimizers.choices import Choices
 from tfgradkit.optimizers.specs import WeightSpec
-from tfgradkit.optimizers.storage import Allocator
-
-if TYPE_CHECKING:
-    from keras.optimizers import Optimizer as _Optimizer
-else:
-    _Optimizer = object
 
 _KERAS_CLIPPERS = {
     "clipnorm": ClipByNorm,
     "global_clipnorm": ClipByGlobalNorm,
     "clipvalue": ClipByValue,
 }
+_EXAMPLES = {"clip": "gk.clipping.ClipByGlobalNorm(1.0)", "weight_specs": "gk.WeightSpec('bias')"}
 
 
-def _list_of(kind: type, name: str, value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+def checked(clip: object, limit: object, specs: object, lazy: object) -> dict[str, object]:
+    """The mixin's own arguments, by the names of their attributes."""
+    if limit is not None:
+        limit = checks.integer("max_consecutive_skips", limit, at_least=0)
+    return {
+        "clip": _all_of(Clipper, "clip", clip),
+        "max_consecutive_skips": limit,
+        "weight_specs": _all_of(WeightSpec, "weight_specs", specs),
+        "lazy": checks.flag("lazy", lazy),
+    }
+
+
+def _all_of(kind: type, name: str, value: object) -> tuple[object, ...]:
+    """One, several or no objects of `kind`, or their configs, as a tuple."""
+    items = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    items = [keras.saving.deserialize_keras_object(x) if isinstance(x, dict) else x for x in items]
     if not all(isinstance(item, kind) for item in items):
-        example = (
-            "gk.WeightSpec('bias')" if kind is WeightSpec else "gk.clipping.ClipByGlobalNorm(1.0)"
-        )
         raise ValueError(
-            f"`{name}` must be a {kind.__name__}, such as {example}, or a list of them. "
+            f"`{name}` must be a {kind.__name__}, such as {_EXAMPLES[name]}, or a list of them. "
             f"Received: {name}={value!r}"
         )
-    return items
+    return tuple(items)
 
 
-class Arguments(_Optimizer):
-    """The part of `GradientMixin` that takes, checks and saves its arguments."""
+def check(optimizer: keras.Optimizer, own: dict[str, object]) -> None:
+    """Checks Keras's arguments, and that the rule's constructor has left the mixin's alone."""
+    if taken := [name for name, value in own.items() if getattr(optimizer, name) is not value]:
+        raise hooks.clash(type(optimizer), taken)
 
-    def __init__(
-        self,
-        *args: Any,
-        clip: Clipper | Sequence[Clipper] | None = None,
-        max_consecutive_skips: int | None = 100,
-        weight_specs: Sequence[WeightSpec] = (),
-        lazy: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        if max_consecutive_skips is not None:
-            max_consecutive_skips = checks.integer(
-                "max_consecutive_skips", max_consecutive_skips, at_least=0
-            )
-        self.max_consecutive_skips = max_consecutive_skips
-        self.clip = tuple(_list_of(Clipper, "clip", clip))
-        self.weight_specs = tuple(_list_of(WeightSpec, "weight_specs", weight_specs))
-        self.lazy = checks.flag("lazy", lazy)
-        self._check_keras_arguments()
-        self._choices = Choices()
-        self._allocate = Allocator(self)
-        self._rate_scale = self._allocate("schedule_scale", tf.float64, value=1)
+    def given(name: str, check: Callable[..., object], **bounds: float) -> None:
+        if (value := getattr(optimizer, name)) is not None and not ops.is_tensor(value):
+            check(name, value, **bounds)
 
-    def _check_keras_arguments(self) -> None:
-        for name in (*_KERAS_CLIPPERS, "weight_decay"):
-            if isinstance(value := getattr(self, name), (int, float)):
-                checks.number(name, value, at_least=0, infinite=name in _KERAS_CLIPPERS)
-        if self.clip and self._keras_clippers():
+    for name in _KERAS_CLIPPERS:
+        given(name, checks.limit, at_least=0)
+    given("weight_decay", checks.number, at_least=0)
+    given("loss_scale_factor", checks.number, above=0)
+    if optimizer.gradient_accumulation_steps:
+        given("gradient_accumulation_steps", checks.integer, at_least=2)
+    if optimizer.use_ema:
+        given("ema_momentum", checks.number, at_least=0, at_most=1)
+    if (rate := _keras.rate_variable(optimizer)) is not None and backend.has_value(rate):
+        checks.number("learning_rate", float(backend.peek(rate)), at_least=0)
+    if optimizer.clip and _limits(optimizer):
+        raise ValueError(
+            "Give `clip`, or one of `clipnorm`, `global_clipnorm` and `clipvalue`, not both. "
+            "To clip twice, pass a list as `clip`."
+        )
+
+
+def check_change(optimizer: keras.Optimizer, name: str, value: object, has_averages: bool) -> None:
+    """Refuses to change a built optimizer in a way that would need other variables."""
+    old = vars(optimizer).get(name, value)
+    if old is not value and (
+        name in ("clip", "weight_specs", "lazy")
+        or (name == "use_ema" and value and not has_averages)
+        or (name == "gradient_accumulation_steps" and bool(value) != bool(old))
+    ):
+        raise ValueError(f"`{name}` cannot change once the optimizer is built. Make a new one.")
+
+
+def config(optimizer: keras.Optimizer, choices: Choices) -> dict[str, Any]:
+    """Only what is not a default, so that a plain twin's config is its original's."""
+    serialize = keras.saving.serialize_keras_object
+    entries = {
+        "clip": [serialize(clipper) for clipper in optimizer.clip],
+        "weight_specs": [serialize(spec) for spec in optimizer.weight_specs],
+        "lazy": optimizer.lazy,
+        "choices": choices.get_config(),
+    }
+    limit = optimizer.max_consecutive_skips
+    entries = {name: value for name, value in entries.items() if value}
+    return entries if limit == 100 else {**entries, "max_consecutive_skips": limit}
+
+
+def keras_clippers(optimizer: keras.Optimizer, overrides: hooks.Hooks) -> list[Clipper]:
+    """What Keras's own arguments, or a subclass's own clipping, ask for now."""
+    if overrides.cover(hooks.CLIPPING):
+        return [_OwnClipping(optimizer)]
+    # As in Keras, only the first counts, and a limit of 0 means none.
+    return [
+        _KERAS_CLIPPERS[name](ops.where(x > 0, x, math.inf) if ops.is_tensor(x) else x)
+        for name, x in _limits(optimizer)[:1]
+    ]
+
+
+def _limits(optimizer: keras.Optimizer) -> list[tuple[str, float | Array]]:
+    values = [(name, getattr(optimizer, name)) for name in _KERAS_CLIPPERS]
+    return [(name, x) for name, x in values if ops.is_tensor(x) or x]
+
+
+class _OwnClipping(Clipper):
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def clip(self, grads: list[Array], variables: list[Variable | None]) -> list[Array]:
+        return _keras.run_clipping(self._optimizer, grads)
+
+
+class Rescaling:
+    """A schedule's factor, as its logarithm, so that a variable of 0 changes nothing."""
+
+    def __init__(self) -> None:
+        self.log_scale = backend.new_variable("schedule_log_scale", "float64")
+
+    def of(self, rate: float | Array) -> Array:
+        rate = ops.convert_to_tensor(rate, None if ops.is_tensor(rate) else keras.config.floatx())
+        rate = rate if rate.dtype == "float64" else ops.cast(rate, "float32")
+        return rate * ops.cast(ops.exp(backend.read(self.log_scale)), rate.dtype)
+
+    def fit(self, scheduled: Array, wanted: Array, step: keras.Variable) -> None:
+        scheduled, wanted = float(scheduled), float(wanted)
+        checks.number("learning_rate", wanted, at_least=0)
+        if scheduled:
+            self.log_scale.assign(math.log(wanted / scheduled) if wanted else -math.inf)
+        elif wanted:
             raise ValueError(
-                "Give `clip`, or one of `clipnorm`, `global_clipnorm` and `clipvalue`, not both. "
-                "To clip twice, pass a list as `clip`."
+                f"The schedule gives 0 at step {int(step.numpy())}, so no rescaling makes it give "
+                f"{wanted}. Assign the rate after warm-up has begun."
             )
-        if self.loss_scale_factor is not None:
-            checks.number("loss_scale_factor", self.loss_scale_factor, above=0)
-        if self.gradient_accumulation_steps:
-            checks.integer(
-                "gradient_accumulation_steps", self.gradient_accumulation_steps, at_least=2
-            )
-        if self.use_ema:
-            checks.number("ema_momentum", self.ema_momentum, at_least=0, at_most=1)
-        if isinstance(rate := _keras.rate_source(self), keras.Variable):
-            with tf.init_scope():
-                checks.number("learning_rate", float(rate.numpy()), at_least=0)
-
-    def _keras_clippers(self) -> list[Clipper]:
-        # As in Keras, a limit of 0 means none.
-        return [kind(getattr(self, x)) for x, kind in _KERAS_CLIPPERS.items() if getattr(self, x)]
-
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        """As in Keras, and saved with the optimizer. Call it before the optimizer is built."""
-        if self.built:
-            raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
-        names = [var_names] if isinstance(var_names, str) else var_names or []
-        self._choices.exclude_from_decay(var_list or [], names)
-
-    @property
-    def iterations(self) -> keras.Variable:
-        """The number of updates applied: not micro-batches, and not skipped updates."""
-        return _keras.step_counter(self)
-
-    @property
-    def learning_rate(self) -> Any:
-        """The next update's rate. Assigning a number to a schedule rescales the schedule."""
-        return self._current_rate()
-
-    @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
-        if callable(value):
-            _keras.set_rate_source(self, value)
-            self._rate_scale.assign(1.0)
-        elif isinstance(source := _keras.rate_source(self), keras.Variable):
-            source.assign(value)
-        else:
-            wanted = checks.number("learning_rate", float(value), at_least=0)
-            scheduled = float(self._scheduled_rate())
-            if scheduled:
-                self._rate_scale.assign(wanted / scheduled)
-            elif wanted:
-                raise ValueError(
-                    f"The schedule gives 0 at step {int(self.iterations.numpy())}, so no rescaling "
-                    f"makes it give {wanted}. Assign the rate after warm-up has begun."
-                )
-
-    def _current_rate(self) -> Any:
-        source = _keras.rate_source(self)
-        if isinstance(source, keras.Variable):
-            return source
-        rate = self._scheduled_rate()
-        return rate * tf.cast(self._rate_scale, rate.dtype)
-
-    def _scheduled_rate(self) -> tf.Tensor:
-        source = _keras.rate_source(self)
-        scheduled = isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
-        rate = source(tf.convert_to_tensor(self.iterations)) if scheduled else source()
-        rate = tf.convert_to_tensor(rate, dtype_hint=keras.config.floatx())
-        return rate if rate.dtype == tf.float64 else tf.cast(rate, tf.float32)
-
-    def get_config(self) -> dict[str, Any]:
-        serialize = keras.saving.serialize_keras_object
-        return {
-            **super().get_config(),
-            "clip": [serialize(clipper) for clipper in self.clip] or None,
-            "max_consecutive_skips": self.max_consecutive_skips,
-            "weight_specs": [serialize(spec) for spec in self.weight_specs],
-            "lazy": self.lazy,
-            "choices": self._choices.get_config(),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = dict(config)
-        choices = Choices(**config.pop("choices", {}))
-        for name in ("clip", "weight_specs"):
-            config[name] = keras.saving.deserialize_keras_object(
-                config.get(name) or [], custom_objects=custom_objects
-            )
-        optimizer = super().from_config(config, custom_objects)
-        optimizer._choices = choices
-        return optimizer

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import keras
-import tensorflow as tf
+from keras import ops
 
-from tfgradkit.core.gradient import Gradient
-from tfgradkit.core.layout import Block
-from tfgradkit.optimizers.storage import OpenBank
+from tfgradkit.backends import backend
+from tfgradkit.engine.guard import Decision
 
-Values = dict[Block, tf.Tensor]
+Weights = Mapping[int, backend.Precise]
 
 
-def constrain(values: Values, gradient: Gradient, applied: tf.Tensor) -> Values:
+def constrain(weights: Weights, decision: Decision) -> None:
     """Applies each weight's constraint, if the weight was updated."""
-    constrained = dict(values)
-    for block, value in values.items():
-        constraints = [gradient.layout.weights[p].variable.constraint for p in block.positions]
-        if any(constraint is not None for constraint in constraints):
-            members = zip(constraints, tf.unstack(block.from_held(value)))
-            new = block.hold([x if f is None else tf.cast(f(x), x.dtype) for f, x in members])
-            constrained[block] = tf.where(applied & block.each(gradient.present), new, value)
-    return constrained
+    for position, weight in weights.items():
+        constraint = weight.variable.constraint
+        if constraint is not None and (has := decision.gradient.has(position)) is not False:
+            old = weight.read()
+            new = constraint(old if weight.weight.is_16_bit else weight.variable)
+            weight.write(ops.where(decision.applied & has, ops.cast(new, old.dtype), old))
 
 
-def average(
-    optimizer: keras.optimizers.Optimizer,
-    values: Values,
-    averages: OpenBank,
-    applied: tf.Tensor,
-    step: tf.Tensor,
-) -> Values:
-    """Moves the averages toward `values`, and returns the weights: on some steps, the averages."""
-    weights = dict(values)
-    for block, value in values.items():
-        old = averages.read(block)
-        moved = optimizer.ema_momentum * old + (1 - optimizer.ema_momentum) * value
-        new = tf.where(applied, tf.where(step == 0, value, moved), old)
-        averages.write(block, new)
-        if period := optimizer.ema_overwrite_frequency:
-            weights[block] = tf.where(applied & ((step + 1) % period == 0), new, value)
-    return weights
+def average(momentum: float, weights: Weights, averages: Weights, decision: Decision) -> None:
+    """The first update starts the averages at the weights, and a skip keeps them."""
+    kept = ops.where(decision.step == 0, 0, decision.gradient.number(momentum))
+    kept, shares = ops.where(decision.applied, kept, 1), {}
+    for position, average in averages.items():
+        old = average.read()
+        if old.dtype not in shares:
+            shares[old.dtype] = ops.cast(kept, old.dtype), ops.cast(1 - kept, old.dtype)
+        keep, take = shares[old.dtype]
+        average.write(keep * old + take * weights[position].read())
+
+
+def overwrite(period: int, weights: Weights, averages: Weights, decision: Decision) -> None:
+    """Every `period` updates, replaces the weights by their averages."""
+    due = decision.applied & ((decision.step + 1) % period == 0)
+    for position, average in averages.items():
+        weights[position].write(ops.where(due, average.read(), weights[position].read()))
+
+
+def finalize(iterations: keras.Variable, weights: Weights, averages: Weights) -> None:
+    began = backend.read(iterations) > 0  # Before the first update, an average may be stale.
+    for position, average in averages.items():
+        weights[position].write(ops.where(began, average.read(), weights[position].read()))

@@ -2,53 +2,69 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import dataclasses
+import math
 import numbers
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
-import tensorflow as tf
+import keras
+from keras import ops
 
-from tfgradkit import _keras
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
-from tfgradkit.core.cells import local
-from tfgradkit.core.layout import Layout
-from tfgradkit.core.packing import Entry
-from tfgradkit.optimizers.replicas import Replicas
-from tfgradkit.optimizers.storage import Allocator
+from tfgradkit.engine.gradient import Gradient
+from tfgradkit.engine.plan import Plan
 
-_WEIGHT_FORGOTTEN = (
+if TYPE_CHECKING:
+    from tfgradkit.optimizers.loss_scale import DynamicScale
+
+_COUNT_FORGOTTEN = (
     "This optimizer has been given pieces with `weight`, and now got one without, which would "
     "change the run. Pass `weight=` every time, or call `gk.prepare(model)` again after loading."
 )
 
 
-class Call(NamedTuple):
-    entries: list[Entry]
-    weight: tf.Tensor | None
-    loss_scale: tf.Tensor | None
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What Keras's `apply` has no argument for. It goes around a subclass's override of it."""
+
+    optimizer: keras.Optimizer | None = None
+    count: float | Array | None = None
+    scale: DynamicScale | None = None
 
 
-def checked_weight(weight: Any) -> tf.Tensor | None:
-    if weight is None:
-        return None
-    if isinstance(weight, numbers.Real):
-        weight = np.float64(checks.number("weight", weight, at_least=0))
-    weight = tf.cast(tf.convert_to_tensor(weight), tf.float64)
-    if not weight.shape.is_compatible_with(()):
-        raise ValueError(
-            "`weight` must be one number: the piece's count of examples or tokens. Received a "
-            f"tensor of shape {weight.shape}. Pass its sum."
-        )
-    return weight
+_extras: contextvars.ContextVar[Extras | None] = contextvars.ContextVar("extras", default=None)
 
 
-def check_missing(layout: Layout, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+def extras_for(optimizer: keras.Optimizer) -> Extras:
+    extras = _extras.get()
+    return extras if extras and extras.optimizer is optimizer else Extras(optimizer)
+
+
+@contextlib.contextmanager
+def carrying(
+    optimizer: keras.Optimizer,
+    count: float | Array | None = None,
+    scale: DynamicScale | None = None,
+) -> Iterator[None]:
+    old = extras_for(optimizer)
+    token = _extras.set(
+        Extras(optimizer, old.count if count is None else count, scale or old.scale)
+    )
+    try:
+        yield
+    finally:
+        _extras.reset(token)
+
+
+def warn_of_missing(plan: Plan, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
     """As Keras does, warns of `None` gradients, and refuses a call that has nothing else."""
-    missing = [
-        layout.weights[layout.position(v)].label for g, v in zip(grads, variables) if g is None
-    ]
+    missing = [plan.weights[plan.position(v)].label for g, v in zip(grads, variables) if g is None]
     if len(missing) == len(grads):
         raise ValueError("No gradients provided for any variable. Does the loss depend on them?")
     if missing:
@@ -59,41 +75,56 @@ def check_missing(layout: Layout, grads: Sequence[Any], variables: Sequence[Any]
         )
 
 
-class Weighting:
-    """Turns either convention, Keras's or `weight=`, into a mean gradient and its weight."""
+def warn_of_dense_tables(plan: Plan, entries: Sequence[Grad], all_lazy: bool) -> None:
+    """`lazy=True` covers every weight, so only those that must be tables are named."""
+    tables = [
+        weight.label
+        for weight, settings, entry in zip(plan.weights, plan.settings, entries)
+        if settings.lazy and entry is not None and not backend.is_sparse(entry)
+        if not all_lazy or len(entries) == 1 or "embedding" in weight.path.rpartition("/")[2]
+    ]
+    if tables:
+        warnings.warn(
+            f"The gradient of the lazy {checks.listed(tables)} arrived dense, so every row is "
+            "updated. A regularizer, a tied output layer or a cast of the table does that.",
+            stacklevel=2,
+        )
 
-    def __init__(self, replicas: Replicas, allocate: Allocator) -> None:
+
+class Counts:
+    """Turns either convention, Keras's or `weight=`, into a mean gradient and its count."""
+
+    def __init__(self, replicas: backend.Replicas) -> None:
         self._replicas = replicas
-        self.given = allocate("weights_given", tf.bool)
-        self.was_given = False
+        self.given = backend.new_variable("counts_given", "bool")
 
-    def remember(self, given: bool) -> None:
-        self.was_given = given
-        self._replicas.create(lambda: self.given.assign(given))
+    def counted(self, gradient: Gradient, count: float | Array | None, combines: bool) -> Gradient:
+        """An optimizer that `combines` pieces and has been given a count needs one always."""
+        if combines and backend.peek(self.given) != (count is not None):
+            if count is None:
+                raise ValueError(_COUNT_FORGOTTEN)
+            self._replicas.create(lambda: self.given.assign(True))
+        if count is None:  # Keras's losses have divided by the number of replicas.
+            replicas = self._replicas.count
+            return gradient.but(count=1 / replicas, factor=gradient.factor * replicas)
+        if isinstance(count, numbers.Real):
+            return gradient.but(count=gradient.number(checks.number("weight", count, at_least=0)))
+        number = gradient.number(count)
+        if not number.shape.is_compatible_with(()):
+            raise ValueError(
+                "`weight` must be one number: the piece's count of examples or tokens. Received a "
+                f"tensor of shape {number.shape}. Pass its sum."
+            )
+        return gradient.but(count=ops.where(number >= 0, number, math.nan))
 
-    def check(self, weight: tf.Tensor | None) -> None:
-        """For an optimizer that combines pieces: once given a weight, it needs one always."""
-        if weight is None and self.was_given:
-            raise ValueError(_WEIGHT_FORGOTTEN)
-        if weight is not None and not self.was_given:
-            self.remember(True)
+    def confirmed(self, gradient: Gradient, may_raise: bool = True) -> Gradient:
+        """A step traced before counted state was loaded finds out only as it runs.
 
-    def __call__(
-        self, call: Call, replica: int, combines: bool
-    ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """The piece's weight, and the factor that turns its values into its mean gradient."""
-        factor = None if call.loss_scale is None else 1 / call.loss_scale
-        if call.weight is not None:
-            return tf.where(call.weight >= 0, call.weight, np.nan), factor
-        count = self._replicas.count
-        weight = tf.constant(1 / count, tf.float64)
-        if count > 1:  # Keras's losses have divided by the count.
-            factor = tf.constant(count, tf.float64) * (1 if factor is None else factor)
-        if combines:
-            # A step traced before weighted state was loaded finds out only now. XLA drops the
-            # assertion, so there the update is skipped and reported instead.
-            forgotten = local(self.given, replica).value()
-            if _keras.inside_xla():
-                return tf.where(~forgotten, weight, np.nan), factor
-            return checks.after_asserting(~forgotten, weight, _WEIGHT_FORGOTTEN), factor
-        return weight, factor
+        Under XLA, and where raising would make a GPU wait, the update is skipped instead.
+        """
+        if not isinstance(gradient.count, float) or backend.is_eager():
+            return gradient
+        count, right = gradient.number(gradient.count), ~backend.read(self.given)
+        if may_raise and not backend.inside_xla():
+            return gradient.but(count=backend.require(right, count, _COUNT_FORGOTTEN))
+        return gradient.but(count=ops.where(right, count, math.nan))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfgradkit import _keras
+from tfgradkit._types import Variable
 from tfgradkit.core.weights import Weight, align, path_of
 
 
@@ -23,7 +24,7 @@ class Choices:
     undecayed_paths: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._undecayed_keys: set[Any] | None = None
+        self._undecayed_keys: set[Hashable] | None = None
 
     def masks(
         self, selectors: Sequence[Callable[[Sequence[Weight]], np.ndarray]], weights: list[Weight]
@@ -39,7 +40,7 @@ class Choices:
             self.weights, self.selected = records, [np.flatnonzero(m).tolist() for m in masks]
         return masks
 
-    def exclude_from_decay(self, variables: Sequence[Any], names: Sequence[str]) -> None:
+    def exclude_from_decay(self, variables: Sequence[Variable], names: Sequence[str]) -> None:
         self._undecayed_keys = {_keras.variable_key(variable) for variable in variables}
         self.undecayed_names = list(names)
         self.undecayed_paths = [path_of(variable) for variable in variables]
@@ -54,7 +55,7 @@ class Choices:
             return False
         if self._undecayed_keys is None:
             return weight.path not in self.undecayed_paths
-        return _keras.variable_key(weight.variable) not in self._undecayed_keys
+        return weight.key not in self._undecayed_keys
 
     def get_config(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if value}

@@ -1,20 +1,20 @@
-"""The guard: skips an update that is not finite, counts it, and tells the user."""
+"""Counting the updates that were skipped, and telling the user."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tfgradkit import _keras
-from tfgradkit.core.cells import copies, local
+from tfgradkit._types import Array, Variable
+from tfgradkit.backends import backend
 from tfgradkit.core.checks import listed
-from tfgradkit.core.gradient import Gradient
-from tfgradkit.core.layout import Layout
-from tfgradkit.optimizers.storage import Allocator
+from tfgradkit.engine.guard import Decision, Status, count_skip
+from tfgradkit.engine.plan import Plan
 
 
 class Skip(NamedTuple):
@@ -24,38 +24,7 @@ class Skip(NamedTuple):
     paths: list[str]
 
 
-class Verdict(NamedTuple):
-    applied: tf.Tensor
-    skipped: tf.Tensor
-    faults: tf.Tensor
-
-
-class Status(NamedTuple):
-    """Kept in one variable, because each variable adds to the cost of launching a step."""
-
-    streak: int = 0
-    last_step: int = -1
-    owes_warning: int = 0  # The two `owes` wait for the host, which XLA cannot call.
-    owes_error: int = 0
-
-
-def judge(gradient: Gradient, clipped: Gradient, weight: tf.Tensor, rate: tf.Tensor) -> Verdict:
-    """Skips if the gradient is not finite, or if the rule could not square the clipped one."""
-    layout = gradient.layout
-    largest = layout.by_block([float(w.compute_dtype.max) ** 0.5 for w in layout.weights])
-    not_finite = ~tf.math.is_finite(gradient.norms)
-    faults = tf.where(tf.reduce_any(not_finite), not_finite, ~(clipped.ceilings <= largest))
-    sound = ~tf.reduce_any(faults) & tf.math.is_finite(weight) & tf.math.is_finite(rate)
-    counts = weight != 0
-    return Verdict(counts & sound, counts & ~sound, faults)
-
-
-def stall_error(message: str) -> Exception:
-    # The one kind of error that a graph can raise too.
-    return tf.errors.InvalidArgumentError(None, None, message)
-
-
-def stall_message(streak: int, limit: int | None, paths: list[str]) -> str:
+def stall_message(streak: int, limit: int | None, paths: list[str] | None) -> str:
     return (
         f"Training has stalled: {streak} updates in a row were skipped, and "
         f"`max_consecutive_skips` is {limit}. {_cause(paths)} Check the inputs for NaN, lower the "
@@ -63,91 +32,93 @@ def stall_message(streak: int, limit: int | None, paths: list[str]) -> str:
     )
 
 
-def _cause(paths: list[str]) -> str:
-    if not paths:
+def _cause(paths: list[str] | None) -> str:
+    if paths == []:
         return "The rate was not finite, or the `weight` of a piece was invalid or missing."
-    return f"The gradient was NaN, infinite or too large to square in {listed(paths)}."
+    place = f" in {listed(paths)}" if paths else ""
+    return f"The gradient was NaN, infinite or too large to square{place}."
 
 
 class Guard:
-    def __init__(self, limit: Callable[[], int | None], allocate: Allocator) -> None:
-        self._limit = limit
-        self.skipped_steps = allocate("skipped_steps", tf.int64)
-        self.status = allocate("skip_status", tf.int64, [len(Status())], Status())
+    def __init__(self, replicas: backend.Replicas) -> None:
+        self._replicas, self.host = replicas, backend.Host()
+        self.skipped_steps = backend.new_variable("skipped_steps", "int64")
+        self.status = backend.new_variable("skip_status", "int64", [len(Status._fields)])
         self._warned = False
-        self._layout: Layout | None = None
 
-    def build(self, layout: Layout, allocate: Allocator) -> None:
-        self._layout = layout
-        self.faults = allocate("skip_faults", tf.bool, [len(layout)])
+    def build(self, plan: Plan) -> keras.Variable:
+        self._plan = plan
+        self.faults = backend.new_variable("skip_faults", "bool", [len(plan)])
+        return self.faults
 
-    def record(self, replica: int, verdict: Verdict, step: tf.Tensor, expected: tf.Tensor) -> None:
-        """Counts a skip. One that a loss scaler `expected` calls for no warning."""
-        status, faults = local(self.status, replica), local(self.faults, replica)
-        old = Status(*tf.unstack(status))
-        skips = tf.cast(verdict.skipped, tf.int64)
-        streak = tf.where(verdict.applied, tf.zeros_like(skips), old.streak + skips)
-        limit = self._limit()
-        too_many = False if limit is None else streak > limit
-        new = Status(
-            streak,
-            tf.where(verdict.skipped, step, old.last_step),
-            tf.maximum(old.owes_warning, tf.cast(verdict.skipped & ~expected, tf.int64)),
-            tf.maximum(old.owes_error, tf.cast(verdict.skipped & too_many, tf.int64)),
-        )
-        status.assign(tf.stack(new))
-        faults.assign(tf.where(verdict.skipped, verdict.faults, faults))
-        local(self.skipped_steps, replica).assign_add(skips)
+    def record(
+        self,
+        decisions: Sequence[Decision],
+        routine: Sequence[Array],
+        limit: int | None,
+        after: Sequence[Variable],
+    ) -> None:
+        """Counts a skip, and warns or raises once `after` are written, unless XLA is compiling."""
+        under_xla = backend.inside_xla()
 
-    def report(self, skipped: tf.Tensor) -> None:
-        """Warns or raises from within a step, unless XLA is compiling that step."""
+        def count(decision: Decision, routine: Array) -> tuple[Array, Array, Array]:
+            old = Status(*ops.unstack(backend.read(self.status)))
+            status = count_skip(old, decision, limit, routine)
+            faults = ops.where(decision.skipped, decision.faults(), backend.read(self.faults))
+            numbers, skips = ops.stack(status), ops.cast(decision.skipped, "int64")
+            backend.assign(self.status, numbers if under_xla else _settled(numbers))
+            backend.assign(self.faults, faults)
+            backend.assign(self.skipped_steps, backend.read(self.skipped_steps) + skips)
+            return numbers, faults, status.owes_error > 0
 
-        def on_host() -> None:
-            status = local(self.status, 0).value()
-            error = tf.numpy_function(self._review, [status, local(self.faults, 0)], tf.string)
-            with tf.control_dependencies(self._settle(status)):
-                tf.debugging.Assert(tf.reshape(error, []) == "", [error])
+        def count_and_report() -> None:
+            *inputs, stalled = self._replicas.each(count, decisions, routine)[0]
+            self.host.report(
+                lambda numbers, faults: self._review(Status(*numbers), faults, limit),
+                inputs,
+                stalled,
+                stall_message((limit or 0) + 1, limit, None),
+                [*after, self.status, self.faults, self.skipped_steps],
+            )
 
-        if not _keras.inside_xla():
-            tf.cond(skipped, on_host, lambda: None)
+        if under_xla:
+            self._replicas.each(count, decisions, routine)
+        else:
+            backend.when(decisions[0].applied, count_and_report, holds=False)
 
-    def raise_if_stalled(self) -> None:
-        if self._layout is None:
-            return
-        status = self.status.numpy()
-        error = self._review(status, self.faults.numpy())
-        if Status(*status).owes_warning or error:
-            self._settle(status)
-        if error:
-            raise stall_error(error)
+    def raise_if_stalled(self, step: int, limit: int | None) -> None:
+        numbers = backend.peek(self.status)
+        status = Status(*numbers)
+        if status.owes_warning or status.owes_error:
+            self._replicas.create(lambda: self.status.assign(_settled(numbers)))
+        if limit is not None and status.step == step and status.streak > limit:
+            status = status._replace(owes_error=1)
+        if error := self._review(status, backend.peek(self.faults), limit):
+            raise backend.StepError(error)
 
-    @property
     def last_skip(self) -> Skip | None:
-        step = int(Status(*self.status.numpy()).last_step)
-        if step < 0 or self._layout is None:
+        if not backend.peek(self.skipped_steps):
             return None
-        return Skip(step, self._paths(self.faults.numpy()))
+        step = int(Status(*backend.peek(self.status)).step)
+        return Skip(step, self._paths(backend.peek(self.faults)))
 
-    def _settle(self, status: tf.Tensor) -> list[tf.Operation]:
-        settled = status * np.array(Status(streak=1, last_step=1))
-        return [copy.assign(settled) for copy in copies(self.status)]
-
-    def _review(self, numbers: np.ndarray, faults: np.ndarray) -> str:
+    def _review(self, status: Status, faults: np.ndarray, limit: int | None) -> str:
         """Warns if that is owed, and returns the message of the error that is, or nothing."""
-        status = Status(*numbers.tolist())
         if status.owes_warning and not self._warned:
             self._warned = True
             warnings.warn(
-                f"An update was skipped at step {status.last_step}. {_cause(self._paths(faults))} "
+                f"An update was skipped at step {status.step}. {_cause(self._paths(faults))} "
                 "`optimizer.skipped_steps` counts further skips.",
                 stacklevel=2,
             )
-        limit = self._limit()
-        if limit is not None and (status.owes_error or status.streak > limit):
-            return stall_message(max(status.streak, limit + 1), limit, self._paths(faults))
-        return ""
+        if limit is None or not status.owes_error:
+            return ""
+        return stall_message(max(status.streak, limit + 1), limit, self._paths(faults))
 
     def _paths(self, faults: np.ndarray) -> list[str]:
-        assert self._layout is not None
-        at_fault = self._layout.by_position(faults)
-        return [weight.label for weight, fault in zip(self._layout.weights, at_fault) if fault]
+        at_fault = self._plan.by_position(faults)
+        return [weight.label for weight, fault in zip(self._plan.weights, at_fault) if fault]
+
+
+def _settled(status: Array) -> Array:
+    return status * np.array(Status(streak=1, step=1, owes_warning=0, owes_error=0))

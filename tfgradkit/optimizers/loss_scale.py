@@ -7,45 +7,38 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
-from tfgradkit.core.archive import Archive
-from tfgradkit.core.cells import local
+from tfgradkit.core.archive import Archive, Store
 from tfgradkit.core.config import register
-from tfgradkit.optimizers import stock_files
-from tfgradkit.optimizers.guard import Skip, Verdict
+from tfgradkit.engine import loss_scale
+from tfgradkit.engine.guard import Decision
+from tfgradkit.optimizers import calls, migration
+from tfgradkit.optimizers.guard import Skip
 from tfgradkit.optimizers.mixin import GradientMixin
-from tfgradkit.optimizers.storage import Allocator
-
-# Gradients that never overflow would let the scale grow until its reciprocal was 0.
-_LARGEST_SCALE = 2.0**64
 
 
 class DynamicScale:
-    """Halves after a skipped update, and doubles after `growth_steps` applied ones in a row."""
+    """What the inner optimizer sees of a scaler."""
 
-    def __init__(
-        self, initial: float, growth_steps: int, least: float, allocate: Allocator
-    ) -> None:
-        self._growth_steps, self._least = growth_steps, least
-        self.streak = allocate("step_counter", tf.int64)
-        self.value = allocate("dynamic_scale", tf.float32, value=initial)
+    def __init__(self, scaler: LossScaleOptimizer) -> None:
+        self._scaler, self.variables = scaler, (scaler.dynamic_scale, scaler.step_counter)
 
-    def adjust(self, replica: int, verdict: Verdict) -> tf.Tensor:
-        """Returns whether an overflow is to be expected: whether the scale could still fall."""
-        scale, streak = local(self.value, replica), local(self.streak, replica)
-        old = scale.value()
-        count = streak + tf.cast(verdict.applied, streak.dtype)
-        grows = count >= self._growth_steps
-        grown = tf.where(grows & (old < _LARGEST_SCALE), old * 2, old)
-        scale.assign(tf.where(verdict.skipped, tf.maximum(old / 2, self._least), grown))
-        streak.assign(tf.where(~(grows | verdict.skipped), count, 0))
-        return old > self._least
+    def adjust(self, decision: Decision) -> Array:
+        """Returns whether an overflow is routine: whether the scale could still fall."""
+        scale, streak = map(backend.read, self.variables)
+        steps, least = self._scaler.dynamic_growth_steps, self._scaler.min_scale
+        new = loss_scale.adjust(scale, streak, decision, steps, least)
+        for variable, value in zip(self.variables, new):
+            backend.assign(variable, value)
+        return scale > least
 
 
-def require_twin(optimizer: Any, reason: str) -> None:
+def require_twin(optimizer: keras.Optimizer, reason: str) -> None:
     """Raises unless `optimizer` has the pipeline, naming its twin."""
     if isinstance(optimizer, GradientMixin):
         return
@@ -85,7 +78,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         initial_scale: float = 2.0**15,
         dynamic_growth_steps: int = 2000,
         min_scale: float = 1.0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         require_twin(inner_optimizer, "`gk.optimizers.LossScaleOptimizer` needs a `gk` optimizer.")
         min_scale = checks.number("min_scale", min_scale, above=0)
@@ -94,38 +87,59 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, initial, growth_steps, **kwargs)
         self.min_scale = min_scale
         # Made now, not in `build`: a step may scale its loss before the first `apply`.
-        self._scale = DynamicScale(initial, growth_steps, min_scale, Allocator(self))
-        self.step_counter, self.dynamic_scale = self._scale.streak, self._scale.value
+        self.step_counter = self.add_variable((), dtype="int64", name="step_counter")
+        start = keras.initializers.Constant(initial)
+        self.dynamic_scale = self.add_variable((), start, "float32", name="dynamic_scale")
 
-    @tf.autograph.experimental.do_not_convert
-    def build(self, var_list: Sequence[Any]) -> None:
+    @backend.unconverted
+    def build(self, var_list: Sequence[Variable]) -> None:
         self.inner_optimizer.build(var_list)
-        _keras.publish_weights(self, var_list, None)
+        _keras.set_weights_of(self, _keras.weights_of(self.inner_optimizer))
         self.built = True
 
-    def scale_loss(self, loss: Any) -> tf.Tensor:
-        return keras.ops.multiply(loss, self.dynamic_scale)
+    def scale_loss(self, loss: Array) -> Array:
+        return ops.multiply(loss, self.dynamic_scale)
 
+    @backend.unconverted
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None
-    ) -> Any:
+        self,
+        grads_and_vars: Iterable[tuple[Grad, Variable]],
+        *,
+        weight: float | Array | None = None,
+    ) -> keras.Variable:
         """As the inner optimizer's, for gradients of `scale_loss(loss)`."""
-        return GradientMixin.apply_gradients(self, grads_and_vars, weight=weight)
+        pairs = list(grads_and_vars)
+        with calls.carrying(self.inner_optimizer, weight):
+            self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs])
+        return self.iterations
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None
+        self,
+        grads: Sequence[Grad],
+        trainable_variables: Sequence[Variable] | None = None,
+        *,
+        weight: float | Array | None = None,
     ) -> None:
         """As the inner optimizer's, for gradients of `scale_loss(loss)`."""
-        if not self.built and trainable_variables is not None:
-            self.build(trainable_variables := list(trainable_variables))
-        self.inner_optimizer.apply_scaled(grads, trainable_variables, weight, self._scale)
+        inner, grads = self.inner_optimizer, list(grads)
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if not self.built and variables:
+            self.build(variables)
+        # As in Keras, a subclass's `apply` gets the gradients unscaled.
+        factor = 1 / backend.read(self.dynamic_scale)
+        for i, (grad, variable) in enumerate(zip(grads, variables or _keras.weights_of(inner))):
+            if grad is not None and not getattr(variable, "overwrite_with_gradient", False):
+                grads[i] = backend.scaled(grad, factor)
+        with calls.carrying(inner, weight, DynamicScale(self)):
+            inner.apply(grads, variables)
 
     def flush(self) -> None:
         """Applies a part-filled window."""
-        self.inner_optimizer.flush_scaled(self._scale)
+        with calls.carrying(self.inner_optimizer, scale=DynamicScale(self)):
+            self.inner_optimizer.flush()
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         self.flush()
         self.inner_optimizer.finalize_variable_values(var_list)
 
@@ -143,7 +157,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """The inner optimizer's."""
         self.inner_optimizer.raise_if_stalled()
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         own = _keras.tracked_variables(self)
         self.inner_optimizer.set_weights(weights[len(own) :])
         for variable, value in zip(own, weights):
@@ -152,15 +166,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "min_scale": self.min_scale}
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: Store) -> None:
         scale, streak = float(self.dynamic_scale.numpy()), int(self.step_counter.numpy())
         Archive({"loss_scale": scale, "steps_since_change": streak}, {}).write(store)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Store) -> None:
         if Archive.is_in(store):
             header = Archive.read(store).header
             streak, scale = header.get("steps_since_change"), header.get("loss_scale")
-        elif stock_files.has_inner_optimizer(store) and "3" in store.keys():  # noqa: SIM118
+        elif migration.has_inner_optimizer(store) and "3" in store.keys():  # noqa: SIM118
             # Keras's scaler writes these after its step count and rate, once it is built.
             streak, scale = np.asarray(store["2"]), np.asarray(store["3"])
             scale = scale if streak.dtype.kind == "i" and scale.dtype == np.float32 else None

@@ -1,34 +1,40 @@
-"""The pipeline. Read `apply`, `_step`, `_finish` and `_update`, in that order."""
+"""The pipeline. Read `apply`, `__step` and `__update`, in that order."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit.core import cells, packing
-from tfgradkit.core.observers import PieceSpread, Update
-from tfgradkit.optimizers import averaging, calls, guard
-from tfgradkit.optimizers.calls import Call
-from tfgradkit.optimizers.pieces import Piece
-from tfgradkit.optimizers.saving import Saving
-from tfgradkit.optimizers.storage import OpenBank, Stacks
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
+from tfgradkit.clipping import Clipper
+from tfgradkit.core.archive import Store
+from tfgradkit.engine.gradient import Gradient
+from tfgradkit.engine.guard import Decision, Observer, decide
+from tfgradkit.engine.window import as_piece
+from tfgradkit.optimizers import arguments, averaging, calls, hooks, migration, window
+from tfgradkit.optimizers.choices import Choices
+from tfgradkit.optimizers.guard import Skip
+from tfgradkit.optimizers.parts import Parts
+from tfgradkit.optimizers.specs import WeightSpec
+from tfgradkit.optimizers.stages import Stages
 
 if TYPE_CHECKING:
     from tfgradkit.optimizers.loss_scale import DynamicScale
 
-no_autograph = tf.autograph.experimental.do_not_convert
+T = TypeVar("T")
 
 
-class GradientMixin(Saving):
+class GradientMixin(keras.Optimizer):
     """Gives any Keras optimizer the single-device, single-batch update, with a guard against NaN.
 
-    List it first: `class Mine(gk.GradientMixin, AnyKerasOptimizer)`. It takes that optimizer's
+    Use it as `class Mine(gk.GradientMixin, AnyKerasOptimizer)`. It takes that optimizer's
     arguments, and these.
 
     Args:
@@ -47,222 +53,387 @@ class GradientMixin(Saving):
         [-3.0, -4.0]
     """
 
-    @no_autograph
+    # Private names have two underscores, so that they cannot clash with those of a user's rule.
+    built: bool
+    __building = False
+    __stages: Stages = None  # type: ignore[assignment]
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        hooks.check_bases(cls, GradientMixin)
+        if not hasattr(build := cls.build, "is_wrapped"):
+
+            @functools.wraps(build)
+            def wrapped(self: GradientMixin, variables: Sequence[Variable]) -> None:
+                self.__build_around(functools.partial(build, self), list(variables))
+
+            if "build" not in vars(cls):  # It must not pass for the class's own override.
+                wrapped.__module__ = __name__
+            wrapped.is_wrapped = True  # type: ignore[attr-defined]
+            cls.build = wrapped  # type: ignore[method-assign]
+
+    def __init__(
+        self,
+        *args: object,
+        clip: Clipper | Sequence[Clipper] | None = None,
+        max_consecutive_skips: int | None = 100,
+        weight_specs: Sequence[WeightSpec] = (),
+        lazy: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Set first, and the parts made on first use, as a rule's constructor may call any method.
+        own = arguments.checked(clip, max_consecutive_skips, weight_specs, lazy)
+        choices = Choices(**kwargs.pop("choices", {}))  # Only a config has them.
+        self.__dict__.update(own, _GradientMixin__choices=choices)
+        with backend.steady_names():
+            super().__init__(*args, **kwargs)
+            self.__parts.variables()
+        arguments.check(self, own)
+
+    @functools.cached_property
+    def __parts(self) -> Parts:
+        return Parts(self, self.__load_list)
+
+    # The pipeline
+
+    @backend.unconverted
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None
-    ) -> Any:
+        self,
+        grads_and_vars: Iterable[tuple[Grad, Variable]],
+        *,
+        weight: float | Array | None = None,
+    ) -> keras.Variable:
         """As `apply`, for pairs of gradient and variable. Returns `iterations`."""
         pairs = list(grads_and_vars)
-        self.apply([g for g, _ in pairs], [v for _, v in pairs], **_if_given(weight))
-        return self.iterations
+        with calls.carrying(self, count=weight):
+            return super().apply_gradients(pairs) if pairs else self.iterations
 
+    @backend.unconverted
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None
+        self,
+        grads: Sequence[Grad],
+        trainable_variables: Sequence[Variable] | None = None,
+        *,
+        weight: float | Array | None = None,
     ) -> None:
         """Takes one piece of an update's gradient, and applies the update if that completes it.
 
         Args:
             grads: Tensors, `tf.IndexedSlices` or `None`s.
             trainable_variables: Their variables; by default, those it was built with.
-            weight: The piece's count of examples or tokens. With it, `grads` are those of the
-                piece's own mean loss, and the update uses Σwg / Σw over replicas and window.
+            weight: The piece's count n of examples or tokens. With it, `grads` are those of the
+                piece's own mean loss, and the update uses Σng / Σn over replicas and window.
                 Without it, Keras's convention holds: sum over replicas, mean over the window.
         """
-        self.apply_scaled(grads, trainable_variables, weight, None)
-
-    @no_autograph
-    def apply_scaled(
-        self, grads: Any, variables: Any, weight: Any, scale: DynamicScale | None
-    ) -> None:
-        """`apply`, for a loss scaler: `grads` are `scale` times too large."""
-        grads = list(grads)
-        if not grads:
+        if not (grads := list(grads)):
             return
-        self._replicas.check_in_replica()
-        variables = self._build_for(variables)
-        entries = packing.by_position(self._stages.layout, grads, variables)
-        if not self._stages.window:  # Within a window, a call that lacks some is ordinary.
-            calls.check_missing(self._stages.layout, grads, variables)
-        self._stages.warn_of_dense_tables(entries)
-        weight = calls.checked_weight(weight)
-        if self._combines:
-            self._weighting.check(weight)
-        loss_scale = scale.value if scale else self.loss_scale_factor
-        if loss_scale is not None:
-            loss_scale = tf.cast(
-                tf.convert_to_tensor(loss_scale, dtype_hint=tf.float64), tf.float64
-            )
-        self._for_all_replicas(self._step, Call(entries, weight, loss_scale), scale)
+        self.__parts.replicas.check_in_replica()
+        variables = self.__ready_for(trainable_variables)
+        plan, extras = self.__stages.plan, calls.extras_for(self)
+        entries = backend.by_position(plan, grads, variables)
+        if not self.__stages.window:  # Within a window, a call that lacks some is ordinary.
+            calls.warn_of_missing(plan, grads, variables)
+        calls.warn_of_dense_tables(plan, entries, self.lazy)
+        call = (entries, extras.count if weight is None else weight)
+        self.__parts.replicas.merge(functools.partial(self.__step, extras.scale), call, plan.device)
 
-    def _step(self, given: list[Call], rate: tf.Tensor, scale: DynamicScale | None) -> None:
-        """Each call: pack the gradients, and add them to the window."""
-        stages, replicas = self._stages, self._replicas
-        entries = [call.entries for call in given]
-        pack, weighted = stages.pack(entries), given[0].weight is not None
-        stages.overwrites.add(replicas, entries)
-        pieces = replicas.each(
-            lambda r: Piece(pack(r), *self._weighting(given[r], r, self._combines))
-        )
-        measure = weighted and self._combines and any(x.wants_pieces for x in self._observers)
-        if stages.window is None:
-            self._finish(pieces, rate, scale, measure)
-        else:
-            add = stages.window.add
-            count = replicas.each(lambda r: self._compiled(add, r)(pieces[r], measure))[0]
-            self._finish_window(count >= self.gradient_accumulation_steps, rate, scale, measure)
-
-    def _finish(
-        self, pieces: list[Piece], rate: tf.Tensor, scale: DynamicScale | None, measure: bool
+    def __step(
+        self, scale: DynamicScale | None, given: list[tuple[list[Grad], float | Array | None]]
     ) -> None:
-        """Each update: all-reduce once, run `_update` on each replica, and report a skip."""
-        stages = self._stages
-        pieces = self._all_reduce(pieces, measure)
-        banks = [bank for bank in (stages.weights, stages.averages) if bank]
+        """Each call, once for all replicas: make the pieces, and add them to the window."""
+        stages, each = self.__stages, self.__parts.replicas.each
+        entries, counts = zip(*given)
+        pieces = each(functools.partial(self.__piece, scale), entries, counts)
+        window.overwrite(stages.plan, self.__parts.replicas, entries, stages.window)
+        if accumulator := stages.window:
+            calls_so_far = each(accumulator.add, each(self.__parts.counts.confirmed, pieces))[0]
+            due = calls_so_far >= int(self.gradient_accumulation_steps)
+            self.__close_window(accumulator, scale, due, pieces)
+        else:
+            self.__update(scale, pieces)
 
-        def on(replica: int) -> tf.Tensor:
-            stacks = [bank.stack(replica) for bank in banks]
-            update = self._compiled(self._update, replica)
-            skipped, stacks = update(pieces[replica], rate, stacks, scale, measure)
-            for bank, written in zip(banks, stacks):
-                bank.unstack(replica, written)
-            return skipped
+    def __piece(
+        self, scale: DynamicScale | None, entries: list[Grad], count: float | Array | None
+    ) -> Gradient:
+        """One replica's gradient: packed, with repeated rows summed, unscaled, and counted."""
+        gradient = backend.pack(self.__stages.plan, entries)
+        if scale is None and (fixed := self.loss_scale_factor) is not None:
+            fixed = gradient.number(fixed) if ops.is_tensor(fixed) else float(fixed)
+            gradient = gradient.but(factor=1 / fixed)
+        combines = self.__parts.replicas.count > 1 or self.__stages.window is not None
+        gradient = self.__parts.counts.counted(gradient, count, combines)
+        return as_piece(gradient) if combines and self.__parts.measures_pieces() else gradient
 
-        self._guard.report(functools.reduce(tf.logical_or, self._replicas.each(on)))
-
-    def _update(
+    def __close_window(
         self,
-        replica: int,
-        piece: Piece,
-        rate: tf.Tensor,
-        stacks: list[Stacks],
+        accumulator: window.Accumulator,
         scale: DynamicScale | None,
-        measured: bool,
-    ) -> tuple[tf.Tensor, list[Stacks]]:
-        """One replica's whole update, compiled by XLA."""
-        stages = self._stages
-        counter = cells.local(self.iterations, replica)
-        step = counter.value()
-        weights = OpenBank(stages.weights, replica, stacks[0])
+        due: Array,
+        last: Sequence[Gradient | None],
+    ) -> None:
+        def content(piece: Gradient | None) -> Gradient:
+            mean = accumulator.content(piece)
+            return mean if self.__parts.measures_pieces() else mean.but(pieces=None)
 
-        # Unscale, sum repeated rows, and measure.
-        gradient = stages.pieces.measure(piece, lambda block: block.from_held(weights.read(block)))
+        backend.when(due, lambda: self.__update(scale, self.__parts.replicas.each(content, last)))
 
-        # Clip.
-        clipped = gradient
-        everything = [(c, np.ones(len(stages.layout), bool)) for c in self._keras_clippers()]
-        with cells.staged(stages.history, replica) as commit_history:
-            for clipper, selected in [*zip(self.clip, stages.selected), *everything]:
-                clipped = clipper.transform(clipped, selected)
+    def __update(self, scale: DynamicScale | None, pieces: list[Gradient]) -> None:
+        """Each update. A list has an entry for each replica."""
+        stages, each = self.__stages, self.__parts.replicas.each
+        rate = backend.as_tensor(self.learning_rate)
 
-        # Guard. From here on, nothing changes unless `applied`.
-        verdict = guard.judge(gradient, clipped, piece.weight, rate)
-        applied = verdict.applied
-        overflow_expected = scale.adjust(replica, verdict) if scale else tf.constant(False)
-        self._guard.record(replica, verdict, step, overflow_expected)
+        # All-reduce, measure, clip and guard. From here on, nothing changes unless it is applied.
+        decisions = each(functools.partial(self.__decide, rate), self.__parts.replicas.mean(pieces))
+        for observer in self.__parts.observers:
+            self.__parts.replicas.first(observer.observe, decisions)
 
-        # Commit the clippers' history, and tell the observers.
-        commit_history(applied)
-        if replica == 0:
-            spread = PieceSpread.of(piece.spread, piece.weight) if measured else None
-            update = Update(gradient, *verdict, step, rate, clipped.changed, spread)
-            for observer in self._observers:
-                observer.observe(update)
+        # Weight decay and the update rule, constraints, and the average.
+        stages.rule.apply(decisions, self.__parts.hooks.in_rule)
+        each(functools.partial(averaging.constrain, stages.weights), decisions)
+        if self.use_ema:
+            self.__average(decisions)
 
-        # Weight decay and the update rule, constraints, the average, and rounding to 16 bits.
-        decays = cells.local(stages.decays, replica).value()
-        values = stages.rule.step(replica, clipped, weights, applied, rate, decays)
-        values = averaging.constrain(values, gradient, applied)
-        written = [weights.written]
-        if stages.averages:
-            averages = OpenBank(stages.averages, replica, stacks[1])
-            values = {
-                b: values[b] if b in values else weights.read(b) for b in stages.layout.blocks
-            }
-            values = averaging.average(self, values, averages, applied, step)
-            written.append(averages.written)
-        rows = {part.block: part.rows for part in gradient.parts}
-        for block, value in values.items():
-            weights.write(block, value, rows.get(block))
+        # Count the step or the skip.
+        routine = each(functools.partial(self.__conclude, scale), decisions)
+        written = [*(stages.window.variables if stages.window else ())]
+        written += scale.variables if scale else ()
+        self.__parts.guard.record(decisions, routine, self.max_consecutive_skips, written)
 
-        stages.overwrites.apply(replica)
-        if stages.window:
-            stages.window.close(replica)
-        counter.assign_add(tf.cast(applied, counter.dtype))
-        return verdict.skipped, written
+    def __decide(self, rate: Array, gradient: Gradient) -> Decision:
+        stages = self.__stages
+        if self.__parts.replicas.count > 1:
+            gradient = self.__parts.counts.confirmed(gradient, may_raise=False)
+        clippers = [*zip(self.clip, stages.selections)]
+        clippers += [(x, None) for x in arguments.keras_clippers(self, self.__parts.hooks)]
+        decision, histories = decide(
+            gradient,
+            clippers,
+            [clipper.read_state() for clipper, _ in clippers],
+            lambda position: stages.weights[position].readable(),
+            backend.read(self._iterations),
+            rate,
+        )
+        for (clipper, _), history in zip(clippers, histories):
+            clipper.write_state(history)
+        return decision
 
+    def __average(self, decisions: list[Decision]) -> None:
+        replicas, pairs = self.__parts.replicas, (self.__stages.weights, self.__stages.averages)
+        if self.__parts.hooks.cover([hooks.AVERAGING]):
+            update = functools.partial(getattr(self, hooks.AVERAGING), self._trainable_variables)
+            backend.when(decisions[0].applied, lambda: replicas.run(update))
+        else:
+            replicas.each(lambda x: averaging.average(self.ema_momentum, *pairs, x), decisions)
+        if period := self.ema_overwrite_frequency:
+            replicas.each(lambda x: averaging.overwrite(period, *pairs, x), decisions)
+
+    def __conclude(self, scale: DynamicScale | None, decision: Decision) -> Array:
+        """Returns whether a skip would be a loss scaler's routine."""
+        if self.__stages.window:
+            self.__stages.window.close()
+        backend.assign(self._iterations, decision.step + ops.cast(decision.applied, "int64"))
+        return scale.adjust(decision) if scale else ops.convert_to_tensor(False)
+
+    @backend.unconverted
     def flush(self) -> None:
         """Applies a part-filled window. Windows run on across epochs; `fit` flushes at its end."""
-        self.flush_scaled(None)
-
-    @no_autograph
-    def flush_scaled(self, scale: DynamicScale | None) -> None:
-        """`flush`, for a loss scaler."""
-        if not self.built or not (window := self._stages.window):
+        if not self.built or not (accumulator := self.__stages.window):
             return
-        if not tf.executing_eagerly() or window.calls.numpy():
-            self._for_all_replicas(self._flush, None, scale)
+        scale = calls.extras_for(self).scale
 
-    def _flush(self, _: Any, rate: tf.Tensor, scale: DynamicScale | None) -> None:
-        assert self._stages.window
-        measure = self._weighting.was_given and any(x.wants_pieces for x in self._observers)
-        self._finish_window(cells.local(self._stages.window.calls, 0) > 0, rate, scale, measure)
+        def close(nothing: list[None]) -> None:
+            self.__close_window(accumulator, scale, backend.read(accumulator.calls) > 0, nothing)
 
-    def _finish_window(
-        self, due: tf.Tensor, rate: tf.Tensor, scale: DynamicScale | None, measure: bool
-    ) -> None:
-        window = self._stages.window
-        assert window
-        tf.cond(
-            due,
-            lambda: self._finish(self._replicas.each(window.content), rate, scale, measure),
-            lambda: None,
-        )
+        if not backend.is_eager() or backend.peek(accumulator.calls):
+            self.__parts.replicas.merge(close, None, self.__stages.plan.device)
 
-    def _for_all_replicas(
-        self, stage: Callable[..., None], call: Call | None, scale: DynamicScale | None
-    ) -> None:
-        def merged(given: list[Any]) -> None:
-            # The schedule stays out of the cached functions: it may be any Python callable.
-            rate = tf.convert_to_tensor(self.learning_rate)
-            run = self._compiled(stage, xla=False) if tf.executing_eagerly() else stage
-            run(given, rate, scale)
+    @backend.unconverted
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """Flushes, checks for a stall, and with `use_ema` replaces weights by their averages."""
+        self.flush()
+        if backend.is_eager():
+            self.raise_if_stalled()
+        super().finalize_variable_values(var_list)
 
-        self._replicas.merge(merged, call)
+    def _overwrite_model_variables_with_average_value(self, variables: Sequence[Variable]) -> None:
+        if stages := self.__stages:
+            named = set(map(stages.position, variables))
+            averages = {i: x for i, x in stages.averages.items() if i in named}
+            averaging.finalize(self._iterations, stages.weights, averages)
 
-    @property
-    def _combines(self) -> bool:
-        return self._replicas.count > 1 or self._stages.window is not None
+    def _all_reduce_sum_gradients(self, grads_and_vars: T) -> T:
+        return grads_and_vars  # The pipeline has done that.
+
+    # The guard and the observers
 
     @property
     def skipped_steps(self) -> keras.Variable:
         """The number of updates skipped."""
-        return self._guard.skipped_steps
+        return self.__parts.guard.skipped_steps
 
     @property
-    def last_skip(self) -> guard.Skip | None:
+    def last_skip(self) -> Skip | None:
         """The latest skip's `step` and the `paths` of the weights at fault, or `None`."""
-        return self._guard.last_skip
+        return self.__parts.guard.last_skip() if self.built else None
 
     def raise_if_stalled(self) -> None:
         """Gives the warning or error that a step compiled with XLA could not. Call it eagerly."""
-        self._guard.raise_if_stalled()
+        if self.built:
+            step = int(backend.peek(self._iterations))
+            self.__parts.guard.raise_if_stalled(step, self.max_consecutive_skips)
 
-    @no_autograph
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Flushes, checks for a stall, and with `use_ema` replaces weights by their averages."""
+    def add_observer(self, observer: Observer) -> Callable[[], None]:
+        """Shows `observer` each update of steps traced from now on. Returns what undoes that."""
+        return self.__parts.add_observer(observer)
+
+    # Building
+
+    @backend.unconverted
+    def __build_around(
+        self, build_rule: Callable[[list[Variable]], None], variables: list[Variable]
+    ) -> None:
+        """Every class's `build` comes here, so the outermost runs the others inside this one."""
+        if self.__building:
+            build_rule(variables)
+        elif not self.built:
+            self.__stages, self.__building = Stages(self, variables, self.__choices), True
+            try:
+                self.__parts.build(self.__stages, build_rule)
+            finally:
+                self.__building = False
+            self.built = True
+            self.__parts.saver.resume()
+
+    def __ready_for(self, variables: Sequence[Variable] | None) -> list[Variable]:
+        if variables is None and not self.built:
+            raise ValueError(
+                "Gradients came without variables, to an optimizer that is not built. Pass the "
+                "variables, or call `optimizer.build(variables)` first."
+            )
+        variables = list(self._trainable_variables if variables is None else variables)
         if not self.built:
-            return
-        self.flush()
-        if tf.executing_eagerly():
-            self.raise_if_stalled()
-        if averages := self._stages.averages:
-            for weight, average in zip(self._stages.weights.variables, averages.variables):
-                if average is not None:  # Before the first update, an average may be stale.
-                    weight.assign(tf.where(self.iterations > 0, average, weight))
-        with _keras.patched(self, use_ema=False):
-            super().finalize_variable_values(var_list)
+            self.build(variables)
+        self.__parts.saver.resume()
+        self.__stages.fill(self.__parts.replicas)
+        return variables
 
+    def add_variable_from_reference(
+        self, reference_variable: Variable, name: str | None = None, initializer: object = "zeros"
+    ) -> keras.Variable:
+        make = functools.partial(super().add_variable_from_reference, name=name)
+        make = make if initializer == "zeros" else functools.partial(make, initializer=initializer)
+        if not self.__building:
+            return make(reference_variable)
+        return self.__stages.add_slot(make, reference_variable, name or "var")
 
-def _if_given(weight: Any) -> dict[str, Any]:
-    """A subclass that overrides `apply` as Keras declares it has no `weight`."""
-    return {} if weight is None else {"weight": weight}
+    def _var_key(self, variable: Variable) -> Hashable:
+        key = super()._var_key(variable)
+        return self.__stages.aliases.get(key, key) if self.__stages else key
+
+    # Settings
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if vars(self).get("built") and not self.__building:
+            arguments.check_change(self, name, value, bool(self.__stages.averages))
+        super().__setattr__(name, value)
+
+    @property
+    def iterations(self) -> keras.Variable:
+        """The number of updates applied: not micro-batches, and not skipped updates."""
+        return self._iterations
+
+    @property
+    def learning_rate(self) -> Array | keras.Variable:
+        """The next update's rate. Assigning a number to a schedule rescales the schedule."""
+        if (stages := self.__parts.stages) and stages.rule.rate_in_effect is not None:
+            return stages.rule.rate_in_effect
+        rate = super().learning_rate
+        return self.__parts.rescaling.of(rate) if _keras.rate_variable(self) is None else rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: object) -> None:
+        if callable(value) or _keras.rate_variable(self) is not None:
+            super(GradientMixin, type(self)).learning_rate.fset(self, value)
+            if callable(value):
+                self.__parts.rescaling.log_scale.assign(0.0)
+        else:
+            self.__parts.rescaling.fit(super().learning_rate, value, self.iterations)
+
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """As in Keras, and saved with the optimizer. Call it before the optimizer is built."""
+        names = [var_names] if isinstance(var_names, str) else list(var_names or [])
+        super().exclude_from_weight_decay(var_list, names)
+        self.__choices.exclude_from_decay(var_list or [], names)
+
+    def _use_weight_decay(self, variable: Variable) -> bool:
+        position = self.__stages.position(variable)
+        excluded = position is not None and not self.__stages.decays(position)
+        return not excluded and super()._use_weight_decay(variable)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **arguments.config(self, self.__choices)}
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict | None = None
+    ) -> GradientMixin:
+        config = dict(config)
+        choices = Choices(**config.pop("choices", {}))
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            optimizer = super().from_config(config)
+        optimizer.__choices = choices
+        return optimizer
+
+    # Saving
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """All the state: a stock optimizer's variables, in its order, and then the pipeline's."""
+        return [*super().variables, *self.__parts.variables()]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Assigns a value to each of `variables`, or takes over a stock optimizer's."""
+        variables, stock = self.variables, len(super().variables)
+        if self.built and not self.__stages.weights:  # Keras builds it so for a legacy `.h5` file.
+            weights = weights[:stock]
+        expected, given = ([tuple(np.shape(x)) for x in side] for side in (variables, weights))
+        if not self.built or given != expected[: len(given)]:
+            raise ValueError(
+                f"Expected a built optimizer, and values of the shapes of its {len(expected)} "
+                f"`variables`. Received {len(given)} values, with built={self.built}."
+            )
+        if len(given) == stock and self.__stages.window:
+            return self.__load_list(weights)
+        values = migration.current_values(weights, variables) if given == expected else weights
+        for variable, value in zip(variables, values):
+            variable.assign(value)
+        return None
+
+    def save_own_variables(self, store: Store) -> None:
+        self.__parts.saver.archive().write(store)
+
+    def load_own_variables(self, store: Store) -> None:
+        if archive := migration.find_state(store, self):
+            self.__parts.saver.load(archive)
+
+    def __load_list(self, values: Sequence[np.ndarray]) -> None:
+        """From a stock optimizer's variables, or from this one's in a SavedModel."""
+        if self.built and len(values) == len(self.variables):
+            self.set_weights(values)
+        elif archive := migration.of_stock(values, self):
+            self.__parts.saver.load(archive)
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: object) -> dict:
+        children = backend.foreign_children(super()._trackable_children())
+        if save_type == "checkpoint":
+            return {**children, "tfgradkit": self.__parts.checkpointed}
+        variables = list(map(_keras.backing, self.variables))
+        return {**children, "_variables": variables, "_host": self.__parts.guard.host.reachable}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: dict | None = None) -> object:
+        # Only a restore passes the cache; setting an attribute looks it up too.
+        if cached_dependencies is not None and name == "_variables":
+            return self.__parts.checkpointed
+        return super()._lookup_dependency(name, cached_dependencies)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from typing import Any
 
 from tfgradkit import schedules
 from tfgradkit.clipping import ClipByValue
@@ -15,7 +14,7 @@ from tfgradkit.optimizers.twins import TWINS
 
 
 def from_params(
-    params: Mapping[str, Any] | argparse.Namespace, optimizer: str = "adam"
+    params: Mapping[str, object] | argparse.Namespace, optimizer: str = "adam"
 ) -> GradientMixin:
     """The optimizer that a flat mapping describes. Values may be text; other keys are ignored.
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import keras
 import numpy as np
-import tensorflow as tf
 
 from tfgradkit.core import checks
 from tfgradkit.core.config import constructor_arguments, register
-from tfgradkit.core.selectors import Selector
+from tfgradkit.core.selectors import Match, Selector
+from tfgradkit.core.weights import Weight
+from tfgradkit.engine.plan import Settings
 
+T = TypeVar("T")
 _GRADIENT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -43,20 +45,22 @@ class WeightSpec:
 
     def __init__(
         self,
-        match: Any,
+        match: Match,
         *,
-        gradient_dtype: Any = None,
+        gradient_dtype: object = None,
         gradient_scale: float | None = None,
         master_copy: bool | None = None,
         weight_decay: float | None = None,
         learning_rate_scale: float | None = None,
         lazy: bool | None = None,
     ) -> None:
-        def optional(check: Any, name: str, value: Any, **bounds: Any) -> Any:
+        def optional(
+            check: Callable[..., T], name: str, value: object, **bounds: object
+        ) -> T | None:
             return None if value is None else check(name, value, **bounds)
 
         if gradient_dtype is not None and not isinstance(gradient_dtype, str):
-            gradient_dtype = tf.as_dtype(gradient_dtype).name
+            gradient_dtype = keras.backend.standardize_dtype(gradient_dtype)
         self.selector = Selector(match, "match")
         self.gradient_dtype = optional(
             checks.choice, "gradient_dtype", gradient_dtype, options=_GRADIENT_DTYPES
@@ -69,6 +73,11 @@ class WeightSpec:
         )
         self.lazy = optional(checks.flag, "lazy", lazy)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):  # An optimizer reads its specs once, when it is built.
+            raise AttributeError(f"A WeightSpec's `{name}` cannot change. Make a new one.")
+        super().__setattr__(name, value)
+
     def get_config(self) -> dict[str, Any]:
         return {"match": self.selector.patterns(), **constructor_arguments(self, but=("match",))}
 
@@ -77,24 +86,17 @@ class WeightSpec:
         return cls(**config)
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """One weight's settings. `None` leaves the choice to its dtype or to the optimizer."""
-
-    gradient_dtype: str | None = None
-    gradient_scale: float = 1.0
-    master_copy: bool = True
-    weight_decay: float | None = None
-    learning_rate_scale: float = 1.0
-    lazy: bool | None = None
-
-
-def resolve(specs: Sequence[WeightSpec], masks: Sequence[np.ndarray], count: int) -> list[Settings]:
-    """The settings of each of `count` weights, given which of them each spec matches."""
-    chosen: list[dict[str, Any]] = [{} for _ in range(count)]
-    for spec, mask in zip(specs, masks):
-        for field in dataclasses.fields(Settings):
-            if (value := getattr(spec, field.name)) is not None:
-                for position in np.flatnonzero(mask):
-                    chosen[position].setdefault(field.name, value)
-    return [Settings(**fields) for fields in chosen]
+def resolve(
+    weights: Sequence[Weight], specs: Sequence[WeightSpec], masks: Sequence[np.ndarray], lazy: bool
+) -> list[Settings]:
+    """Each weight's settings, given which weights each spec, and then each clipper, selects."""
+    fields = [constructor_arguments(spec, but=("match",)) for spec in specs]
+    settings = []
+    for position, weight in enumerate(weights):
+        own: dict[str, Any] = {"lazy": lazy}
+        for given, mask in reversed(list(zip(fields, masks))):
+            own |= {name: x for name, x in given.items() if x is not None and mask[position]}
+        own["lazy"] &= bool(weight.shape)
+        clipped_by = tuple(bool(mask[position]) for mask in masks[len(specs) :])
+        settings.append(Settings(**own, clipped_by=clipped_by))
+    return settings

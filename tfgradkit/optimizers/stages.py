@@ -1,186 +1,199 @@
-"""Building the pipeline's stages for a list of weights."""
+"""Building an optimizer for its weights, and naming the variables that result."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import keras
-import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit.clipping import Clipper
-from tfgradkit.core import packing
-from tfgradkit.core.checks import listed
-from tfgradkit.core.layout import Block, Layout
-from tfgradkit.core.packing import Entry, Packed
-from tfgradkit.core.sparse import Rows
-from tfgradkit.core.weights import describe
-from tfgradkit.optimizers import overwrites, rule, specs
+from tfgradkit._types import Variable
+from tfgradkit.backends import backend
+from tfgradkit.core.weights import Weight, labels
+from tfgradkit.optimizers import specs
 from tfgradkit.optimizers.choices import Choices
-from tfgradkit.optimizers.pieces import Pieces
-from tfgradkit.optimizers.storage import Allocator, Bank, per_weight
-from tfgradkit.optimizers.window import Window
+from tfgradkit.optimizers.window import Accumulator
 
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """A variable that is saved under `name`: for the weight at `position`, or for none."""
-
-    position: int | None
-    name: str
-    variable: keras.Variable
+# What a rule's `build` sees in a weight that has no value yet. A slot that ends up holding it
+# is meant as a copy of the weight; to any other use it is as good as 0.
+_PLACEHOLDER = 3 * 2.0**-100
 
 
 class Stages:
-    """Everything of an optimizer that depends on its weights."""
+    """Everything of an optimizer that depends on its weights. `build` completes it."""
 
     def __init__(
-        self,
-        optimizer: Any,
-        variables: Sequence[Any],
-        build_rule: Callable[[list[Any]], None],
-        choices: Choices,
-        allocate: Allocator,
+        self, optimizer: keras.Optimizer, variables: Sequence[Variable], choices: Choices
     ) -> None:
-        self._optimizer = optimizer
-        weights = describe(list({_keras.variable_key(v): v for v in variables}.values()))
-        weight_specs, self._clippers = optimizer.weight_specs, optimizer.clip
-        selectors = [s.selector.mask for s in weight_specs]
-        masks = choices.masks(selectors + [c.selection.mask for c in self._clippers], weights)
-        settings = specs.resolve(weight_specs, masks, len(weights))
-        groups = settings if rule.is_elementwise(optimizer) else None
-        layout = self.layout = Layout(weights, groups, skip=overwrites.positions_of(weights))
-        self._settings = [settings[block.positions[0]] for block in layout.blocks]
-        self.selected = [layout.by_block(mask) for mask in masks[len(weight_specs) :]]
-        self.lazy = {
-            block
-            for block, own in zip(layout.blocks, self._settings)
-            if block.shape and (optimizer.lazy if own.lazy is None else own.lazy)
+        self._optimizer, self._choices = optimizer, choices
+        weights = backend.describe(list({_keras.variable_key(v): v for v in variables}.values()))
+        selectors = [spec.selector.mask for spec in optimizer.weight_specs]
+        masks = choices.masks(selectors + [x.selection.mask for x in optimizer.clip], weights)
+        settings = specs.resolve(weights, optimizer.weight_specs, masks, optimizer.lazy)
+        self.plan = backend.new_plan(weights, settings)
+        selections = map(self.plan.by_group, masks[len(selectors) :])
+        self.selections = [None if mask.all() else mask for mask in selections]
+        self._before = set(vars(optimizer))
+        self.aliases: dict[Hashable, Hashable] = {}  # From a master copy's key to its weight's.
+        self._owners: dict[int, tuple[int, str]] = {}  # From a slot's id to its position and name.
+        self._positions = {weight.key: position for position, weight in enumerate(weights)}
+
+    def position(self, variable: Variable) -> int | None:
+        key = _keras.variable_key(variable)
+        return self._positions.get(self.aliases.get(key, key))
+
+    def add_slot(
+        self, make: Callable[[Variable], keras.Variable], like: Variable, name: str
+    ) -> keras.Variable:
+        """Makes a slot for `like`, and notes whose it is."""
+        if (position := self.position(like)) is None:
+            return make(like)
+        weight, held = self.plan.weights[position], self.plan.settings[position].gradient_dtype
+        if name == "average" and self._optimizer.use_ema:
+            like = weight.variable  # Keras swaps the two, so they must have one dtype.
+        elif name == "gradient_accumulator" and weight.is_trained and (held or weight.is_complex):
+            dtype = held or weight.compute_dtype
+            like = backend.new_variable("like", dtype, weight.shape, weight.device)
+            like = _keras.alias(like, weight.variable.name, weight.path)
+        slot = make(like)
+        self._owners[id(slot)] = position, name
+        return slot
+
+    def build(
+        self,
+        build_rule: Callable[[list[Variable]], None],
+        replicas: backend.Replicas,
+        needs_masters: bool,
+    ) -> None:
+        """Has the rule make its slots, and then makes the pipeline's own variables."""
+        optimizer, plan = self._optimizer, self.plan
+        late = {i for i in plan.order if not backend.has_value(plan.weights[i].variable)}
+        self.weights = self._build_rule(build_rule, late, needs_masters)
+        self.slots = self._rule_slots()
+        self.rule = backend.Rule(optimizer, plan, replicas, self.weights, self.slots)
+        self.averages = {
+            i: backend.Precise(plan.weights[i], average, self._master_of_average(self.weights[i]))
+            for i, average in enumerate(_keras.averages_of(optimizer))
+            if i in self.weights
+        }
+        means = _keras.accumulators_of(optimizer)
+        self.window = Accumulator(plan, means) if optimizer.gradient_accumulation_steps else None
+        # The exclusions from weight decay that came from a file.
+        self.undecayed = backend.new_variable("undecayed", "int64", [len(plan)])
+        self._name_variables()
+
+        self._unfilled = [(i, average.write) for i, average in self.averages.items()]
+        self._unfilled += [
+            (i, slot.assign)
+            for i in late
+            for slot in self.slots[i].values()
+            if slot.shape == plan.weights[i].variable.shape
+            and ops.all(backend.read(slot) == _PLACEHOLDER)
+        ]
+        if not late:
+            self.fill(replicas)
+
+    def _build_rule(
+        self, build: Callable[[list[Variable]], None], late: set[int], needs_masters: bool
+    ) -> dict[int, backend.Precise]:
+        """Builds on the weights; for one of 16 bits, or a `late` one, on a copy under its name."""
+        weights = self.plan.weights
+        given, copies = [weight.variable for weight in weights], {}
+        for i, weight in enumerate(weights):
+            backend.set_path(weight.variable, weight.path)
+            if i in late or (weight.is_trained and weight.is_16_bit):
+                copies[i] = self._copy_of(weight, "master")
+                given[i] = _keras.alias(copies[i], weight.variable.name, weight.path)
+                if i not in late:
+                    backend.assign(copies[i], backend.read(weight.variable))
+        build(given)
+        _keras.set_weights_of(self._optimizer, [weight.variable for weight in weights])
+        for i in list(copies):
+            if not (weights[i].is_16_bit and (needs_masters or self.plan.settings[i].master_copy)):
+                del copies[i]
+                _keras.redirect(given[i], weights[i].variable)  # The rule may have kept it.
+        trained = sorted(self.plan.order)
+        return {i: backend.Precise(weights[i], weights[i].variable, copies.get(i)) for i in trained}
+
+    def _master_of_average(self, of: backend.Precise) -> keras.Variable | None:
+        return None if of.master is None else self._copy_of(of.weight, "average_master")
+
+    def fill(self, replicas: backend.Replicas) -> None:
+        """Gives copies of the weights their first value: at once, or else in the first step."""
+        if not self._unfilled:
+            return
+        counter = _keras.step_counter(self._optimizer)
+
+        def copy() -> None:
+            for position, write in self._unfilled:
+                write(self.weights[position].read())
+
+        if all(backend.has_value(self.weights[i].variable) for i, _ in self._unfilled):
+            if backend.peek(counter) == 0:
+                replicas.create(copy)
+            self._unfilled = []
+        else:
+            backend.when(backend.read(counter) == 0, copy)
+
+    def decays(self, position: int) -> bool:
+        """Exclusions that the program has set win over a file's, and those over a config's."""
+        if not self._choices.decay_set_in_code and (saved := backend.peek(self.undecayed)).any():
+            return not self.plan.by_position(saved)[position]
+        return self._choices.decays(self.plan.weights[position])
+
+    def _copy_of(self, weight: Weight, name: str) -> keras.Variable:
+        name = f"{weight.path.replace('/', '_')}_{name}"
+        dtype, shape = "float32" if weight.is_16_bit else weight.dtype, weight.variable.shape
+        copy = backend.new_variable(name, dtype, shape, weight.device, _PLACEHOLDER)
+        backend.set_path(copy, weight.path)
+        self.aliases[_keras.variable_key(copy)] = weight.key
+        return copy
+
+    def _rule_slots(self) -> dict[int | None, dict[str, keras.Variable]]:
+        """The rule's variables by position, or `None` if they are no weight's, and by name."""
+        optimizer, count = self._optimizer, len(self.plan.weights)
+        # Slots of another shape, such as Adafactor's, are known by their place in a list.
+        for name, value in vars(optimizer).items():
+            if name not in self._before and isinstance(value, list) and len(value) == count:
+                for position, slot in enumerate(value):
+                    self._owners.setdefault(id(slot), (position, ""))
+        others = set(map(id, [*_keras.averages_of(optimizer), *_keras.accumulators_of(optimizer)]))
+        found: dict[int | None, list[tuple[str, keras.Variable]]] = {i: [] for i in range(count)}
+        found[None] = []
+        for slot in _keras.slots_of(optimizer):
+            if id(slot) not in others:
+                owner, name = self._owners.get(id(slot), (None, ""))
+                found[owner].append((name or str(len(found[owner])), slot))
+        return {
+            owner: dict(zip(labels((name for name, _ in own), "_"), (x for _, x in own)))
+            for owner, own in found.items()
         }
 
-        self.history = [v for clipper in self._clippers for v in clipper.state.values()]
-        for variable in self.history:
-            allocate.adopt(variable)
-        decays = layout.by_block([choices.decays(weight) for weight in weights])
-        self.decays = allocate("decays", tf.bool, decays.shape, decays)
-        self.pieces = Pieces(layout, self._settings)
-        self.overwrites = overwrites.Overwrites(weights, allocate)
-        self.window = None
-        if optimizer.gradient_accumulation_steps:
-            self.window = Window(layout, self.pieces, self.lazy, allocate)
-        mastered = [
-            b for b in layout.blocks if b.dtype.size == 2 and self._settings[b.index].master_copy
-        ]
-        self.weights = Bank(layout, [w.variable for w in weights], mastered, allocate, "master")
-        self.averages = None
-        if optimizer.use_ema:
-            averages: list[Any] = [None] * len(weights)
-            for i in sorted(layout.order):
-                averages[i] = allocate(f"average_{i}", weights[i].dtype, weights[i].shape)
-                averages[i].assign(weights[i].variable)  # For a swap before the first update.
-            self.averages = Bank(layout, averages, mastered, allocate, "average_master")
-        self.rule = rule.Rule(
-            optimizer, build_rule, self.weights, self._settings, allocate.variables
-        )
-        _keras.publish_weights(
-            optimizer, self.weights.variables, self.averages.variables if self.averages else None
-        )
+    def _name_variables(self) -> None:
+        """`named` holds what a file has as it is; `own` is the tail of `optimizer.variables`."""
+        optimizer, window = self._optimizer, self.window
+        self.named = {f"shared_{name}": slot for name, slot in self.slots[None].items()}
+        for i in self.weights:
+            self.named |= {f"{i}.slot_{name}": slot for name, slot in self.slots[i].items()}
+        self.named |= {f"{i}.average": x.variable for i, x in self.averages.items()}
+        masters = {
+            f"{i}.{name}": x.master
+            for name, owners in (("master", self.weights), ("average_master", self.averages))
+            for i, x in owners.items()
+            if x.master is not None
+        }
+        histories: dict[str, keras.Variable] = {}
+        for k, clipper in enumerate(x for x in optimizer.clip if x.initial_state()):
+            with keras.name_scope(f"clipper_{k}"):
+                histories |= {f"clipper_{k}_{name}": x for name, x in clipper.state.items()}
+        self.named |= masters | histories
+        self.own = [*masters.values(), *(window.touched.values() if window else ())]
+        self.own += [*histories.values(), self.undecayed, *(window.totals if window else ())]
 
-    def pack(self, pieces: Sequence[Sequence[Entry]]) -> Callable[[int], Packed]:
-        """What packs a replica's gradients, in a form that is the same on every replica."""
-        as_rows = set(filter(self._takes_rows, packing.sparse_blocks(self.layout, *pieces)))
-        return lambda replica: packing.pack(
-            self.layout, pieces[replica], as_rows=as_rows, lazy=self.lazy, like=pieces
-        )
-
-    def _takes_rows(self, block: Block) -> bool:
-        """Whether updating only a sparse gradient's rows gives the result asked for."""
-        optimizer, own_decay = self._optimizer, self._settings[block.index].weight_decay
-        constraint = self.layout.weights[block.positions[0]].variable.constraint
-        if self.window or self.averages or constraint or not rule.is_elementwise(optimizer):
-            return False
-        decay = optimizer.weight_decay if own_decay is None else own_decay
-        exact = rule.ignores_zeros(optimizer) and all(c.ignores_zero_rows for c in self._clippers)
-        return block in self.lazy or (exact and not decay)
-
-    def warn_of_dense_tables(self, entries: Sequence[Entry]) -> None:
-        """`lazy=True` covers every weight, so only those that must be tables are named."""
-        tables = []
-        for block in filter(self.lazy.__contains__, self.layout.blocks):
-            for position in block.positions:
-                weight = self.layout.weights[position]
-                named = self._settings[block.index].lazy or "embedding" in weight.variable.name
-                alone = len(self.layout.weights) == 1
-                if (named or alone) and not isinstance(entries[position], Rows | None):
-                    tables.append(weight.label)
-        if tables:
-            warnings.warn(
-                f"The gradient of the lazy {listed(tables)} arrived dense, so every row is "
-                "updated. A regularizer, a tied output layer or a cast of the table does that.",
-                stacklevel=2,
-            )
-
-    @functools.cached_property
-    def slots(self) -> list[Slot]:
-        """The state weight by weight, whatever its layout: first that of a stock optimizer."""
-        return self.stock_slots + self._further_slots()
-
-    @functools.cached_property
-    def stock_slots(self) -> list[Slot]:
-        """What a stock optimizer would hold, in its order."""
-        averages = enumerate(self.averages.variables if self.averages else [])
-        slots = [Slot(i, "average", variable) for i, variable in averages if variable is not None]
-        if self.window:
-            window = _split("window", self.window.means)
-            window += [
-                Slot(i, "largest", variable) for i, variable in self.overwrites.largest.items()
-            ]
-            slots += sorted(window, key=lambda slot: slot.position or 0)
-        return slots + self._rule_slots()
-
-    def _rule_slots(self) -> list[Slot]:
-        """Keras makes slots in rounds, and within a round weight by weight."""
-        counts: dict[Block | None, int] = {}
-        ranked: list[tuple[float, Any, Slot]] = []
-        for made, variable in enumerate(self.rule.variables):
-            block = self.rule.owners.get(id(variable))
-            count = counts[block] = counts.get(block, -1) + 1
-            if block is None:
-                ranked.append((np.inf, made, Slot(None, f"shared_{count}", variable)))
-            else:
-                in_round = self.rule.rounds.get(id(variable), 0)
-                ranked += [
-                    (in_round, x.position, x) for x in _split(f"slot_{count}", {block: variable})
-                ]
-        if rule.is_elementwise(self._optimizer):
-            ranked.sort(key=lambda entry: entry[:2])
-        return [slot for *_, slot in ranked]
-
-    def _further_slots(self) -> list[Slot]:
-        slots = _split("master", self.weights.masters)
-        slots += _split("average_master", self.averages.masters if self.averages else {})
-        slots += _split("window_rows", self.window.touched if self.window else {})
-        stateful: list[Clipper] = [clipper for clipper in self._clippers if clipper.state]
-        for index, clipper in enumerate(stateful):
-            slots += [Slot(None, f"clipper_{index}_{n}", v) for n, v in clipper.state.items()]
-        return slots
-
-    def whole_variables(self) -> list[keras.Variable]:
-        """The variables that belong to no one weight, and are not in `slots`."""
-        if not self.window:
-            return [self.decays]
-        window = self.window
-        return [self.decays, window.calls, window.weight, window.spread, window.present]
-
-
-def _split(name: str, variables: dict[Block, keras.Variable]) -> list[Slot]:
-    return [
-        Slot(position, name, view)
-        for block, variable in variables.items()
-        for position, view in zip(block.positions, per_weight(variable, block))
-    ]
+    def stock_names(self) -> list[str | None]:
+        """For each slot of a stock optimizer, its name in a file; `None` if it has no use."""
+        names = {id(variable): name for name, variable in self.named.items()}
+        for i, accumulator in enumerate(_keras.accumulators_of(self._optimizer)):
+            names[id(accumulator)] = f"{i}.window"
+        return [names.get(id(slot)) for slot in _keras.slots_of(self._optimizer)]

@@ -7,7 +7,6 @@ import inspect
 import keras
 
 from tfgradkit.core.config import register
-from tfgradkit.optimizers.arguments import Arguments
 from tfgradkit.optimizers.mixin import GradientMixin
 
 
@@ -21,7 +20,7 @@ def _is_rule(candidate: object) -> bool:
 def _signature(rule: type) -> inspect.Signature:
     """The rule's arguments, then the mixin's."""
     *own, rest = list(inspect.signature(rule.__init__).parameters.values())[1:]  # type: ignore[misc]
-    added = inspect.signature(Arguments.__init__).parameters.values()
+    added = inspect.signature(GradientMixin.__init__).parameters.values()
     return inspect.Signature([*own, *(p for p in added if p.kind is p.KEYWORD_ONLY), rest])
 
 

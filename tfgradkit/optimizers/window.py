@@ -1,76 +1,85 @@
-"""Gradient accumulation: each replica's weighted running mean of an update's pieces."""
+"""The variables of gradient accumulation, and the weights that bypass the pipeline."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
-import tensorflow as tf
+import keras
+from keras import ops
 
-from tfgradkit.core import norms
-from tfgradkit.core.cells import local
-from tfgradkit.core.layout import Block, Layout
-from tfgradkit.core.packing import Packed
-from tfgradkit.optimizers.pieces import Piece, Pieces
-from tfgradkit.optimizers.storage import Allocator
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
+from tfgradkit.engine import window
+from tfgradkit.engine.gradient import Gradient
+from tfgradkit.engine.plan import Plan
 
 
-class Window:
-    """While `weight` is 0 the other variables are stale: closing costs no pass over the means."""
+class Accumulator:
+    """Each replica's window, in the variables that Keras made for it and a few more."""
 
-    def __init__(
-        self, layout: Layout, pieces: Pieces, lazy: Collection[Block], allocate: Allocator
-    ) -> None:
-        self._pieces = pieces
-        self.calls = allocate("window_calls", tf.int64)
-        self.weight = allocate("window_weight", tf.float64)
-        self.spread = allocate("window_spread", tf.float64, [3])
-        self.present = allocate("window_present", tf.bool, [len(layout)])
-        self.means = {
-            b: allocate(
-                f"gradient_accumulator_{b.positions[0]}", pieces.held_dtype(b), b.held_shape
-            )
-            for b in layout.blocks
-        }
+    def __init__(self, plan: Plan, means: Sequence[keras.Variable]) -> None:
+        self._plan, self.means = plan, list(means)
+        wide, new = plan.arithmetic.wide, backend.new_variable
+        self.calls, self.count = new("window_calls", "int64"), new("window_count", wide)
+        self.pieces = new("window_pieces", wide, [3])
+        self.present = new("window_present", "bool", [len(plan)])
         self.touched = {
-            b: allocate(f"window_rows_{b.positions[0]}", tf.bool, b.held_shape[: 1 + b.stacked])
-            for b in layout.blocks
-            if b in lazy
+            i: new(f"window_rows_{i}", "bool", weight.shape[:1], weight.device)
+            for i, weight in enumerate(plan.weights)
+            if i in plan.index and plan.settings[i].lazy
         }
+        self.totals = [self.calls, self.count, self.pieces, self.present]
+        self.variables = [*self.totals, *self.means, *self.touched.values()]
 
-    def add(self, replica: int, piece: Piece, measure: bool) -> tf.Tensor:
-        """Adds a piece, in one pass, and returns the number of calls since the last update."""
-        weight = local(self.weight, replica)
-        is_open, counts = weight != 0, piece.weight != 0
-        share = tf.math.divide_no_nan(piece.weight, weight + piece.weight)
-        true = self._pieces.unscale(piece)
+    def add(self, gradient: Gradient) -> Array:
+        """Returns the number of calls since the last update."""
+        new = window.accumulate(self._plan, self._read(), gradient)
+        for variable, value in zip(self.totals, new):
+            backend.assign(variable, value)
+        for group, means in new.means.items():
+            for position, mean in zip(group.positions, group.unstack(means)):
+                backend.assign(self.means[position], mean)
+        for position, rows in new.touched.items():
+            backend.assign(self.touched[position], rows)
+        return new.calls
 
-        def include(variable: tf.Variable, mask: tf.Tensor | None) -> None:
-            variable.assign((variable & is_open) | (False if mask is None else mask & counts))
+    def content(self, last: Gradient | None = None) -> Gradient:
+        return window.content(self._plan, self._read(), last)
 
-        for block, values, touched in zip(self.means, true.values, true.touched):
-            variable = local(self.means[block], replica)
-            mean = tf.where(is_open, tf.cast(variable, block.compute_dtype), 0)
-            new = 0.0 if values is None else tf.where(counts, values, 0)
-            new *= self._pieces.held_scale(block)
-            mean = norms.move_toward(mean, new, tf.cast(share, block.compute_dtype))
-            variable.assign(tf.cast(mean, variable.dtype))
-            if block in self.touched:
-                include(local(self.touched[block], replica), touched)
-        include(local(self.present, replica), true.present)
-        if measure:
-            local(self.spread, replica).assign_add(self._pieces.spread(piece))
-        weight.assign_add(piece.weight)
-        return tf.identity(local(self.calls, replica).assign_add(1))
+    def close(self) -> None:
+        for weight, held in zip(self._plan.weights, self.means):
+            if weight.is_overwritten:
+                value = backend.read(held)
+                _overwrite(weight.variable, value, ops.any(value != 0))
+        for variable in self.variables:
+            backend.assign(variable, ops.zeros(variable.shape, variable.dtype))
 
-    def content(self, replica: int) -> Piece:
-        def read(variable: tf.Variable | None) -> tf.Tensor | None:
-            return None if variable is None else local(variable, replica).value()
+    def _read(self) -> window.Window:
+        plan, read = self._plan, backend.read
+        means = {
+            g: plan.at(g, g.stack, [read(self.means[i]) for i in g.positions]) for g in plan.groups
+        }
+        touched = {position: read(rows) for position, rows in self.touched.items()}
+        return window.Window(*map(read, self.totals), means, touched)  # type: ignore[call-arg]
 
-        means = [read(mean) for mean in self.means.values()]
-        touched = [read(self.touched.get(block)) for block in self.means]
-        packed = Packed(means, touched, read(self.present))
-        return Piece(packed, read(self.weight), None, True, read(self.spread))
 
-    def close(self, replica: int) -> None:
-        for variable in (self.calls, self.weight, self.spread):
-            local(variable, replica).assign(tf.zeros(variable.shape, variable.dtype))
+def overwrite(
+    plan: Plan,
+    replicas: backend.Replicas,
+    entries: Sequence[Sequence[Grad]],
+    accumulator: Accumulator | None,
+) -> None:
+    """Gives each float8 scale the largest of its "gradients" over replicas and window."""
+    for position, weight in enumerate(plan.weights):
+        if weight.is_overwritten and all(own[position] is not None for own in entries):
+            value = ops.max(replicas.concat([ops.stack([own[position]]) for own in entries]), 0)
+            if accumulator is None:
+                _overwrite(weight.variable, value, True)
+            else:
+                held = accumulator.means[position]
+                backend.assign(held, ops.maximum(backend.read(held), value))
+
+
+def _overwrite(variable: Variable, value: Array, given: Array | bool) -> None:
+    sound = ops.all(ops.isfinite(value)) & given
+    backend.assign(variable, ops.where(sound, value, backend.read(variable)))

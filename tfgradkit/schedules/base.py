@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
+from numpy.typing import ArrayLike
 
 from tfgradkit.core.config import constructor_arguments
 
@@ -29,7 +30,7 @@ class Schedule(LearningRateSchedule):
         raise NotImplementedError(f"{type(self).__name__} must define `rate(step)`.")
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __call__(self, step: ArrayLike | tf.Tensor) -> tf.Tensor:
         """The rate at an integer or float step, or a vector of them, counted from 0."""
         if not tf.is_tensor(step):
             step = np.asarray(step, np.float64)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
+import keras
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
@@ -12,14 +13,16 @@ from tfgradkit.core import checks
 from tfgradkit.core.config import register
 from tfgradkit.schedules.base import Schedule, progress
 
+Rate: TypeAlias = "float | keras.optimizers.schedules.LearningRateSchedule"
 
-def _checked(name: str, schedule: Any) -> Any:
+
+def _checked(name: str, schedule: Rate) -> Rate:
     if isinstance(schedule, LearningRateSchedule):
         return schedule
     return checks.number(name, schedule, at_least=0)
 
 
-def _rate(schedule: Any, step: tf.Tensor) -> tf.Tensor:
+def _rate(schedule: Rate, step: tf.Tensor) -> tf.Tensor:
     if isinstance(schedule, Schedule):
         return schedule.rate(step)
     if not isinstance(schedule, LearningRateSchedule):
@@ -40,7 +43,7 @@ class Warmup(Schedule):
         [0.0, 0.25, 1.0, 1.0]
     """
 
-    def __init__(self, schedule: Any, warmup_steps: int, start: float = 0.0) -> None:
+    def __init__(self, schedule: Rate, warmup_steps: int, start: float = 0.0) -> None:
         self.schedule = _checked("schedule", schedule)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
         self.start = checks.number("start", start, at_least=0)
@@ -60,7 +63,7 @@ class Join(Schedule):
         [1.0, 0.5]
     """
 
-    def __init__(self, schedules: Sequence[Any], boundaries: Sequence[int]) -> None:
+    def __init__(self, schedules: Sequence[Rate], boundaries: Sequence[int]) -> None:
         self.schedules = [_checked("schedules", schedule) for schedule in schedules]
         self.boundaries = [checks.integer("boundaries", b, at_least=1) for b in boundaries]
         rising = self.boundaries == sorted(set(self.boundaries))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 
@@ -13,7 +12,9 @@ from tfgradkit.core.params import Params
 from tfgradkit.schedules.decays import Noam
 
 
-def from_params(params: Mapping[str, Any] | argparse.Namespace) -> Any:
+def from_params(
+    params: Mapping[str, object] | argparse.Namespace,
+) -> float | keras.optimizers.schedules.LearningRateSchedule:
     """The schedule, or constant rate, that a flat mapping describes. Values may be text.
 
     `rate_decay` selects exponential decay (`learning_rate`, `decay_rate`, `decay_step`), and

@@ -5,22 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 import tensorflow as tf
 from rich.console import Console
 
 from tfgradkit import _keras
+from tfgradkit._keras import Logs
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
-from tfgradkit.core.creation import eagerly
 from tfgradkit.core.weights import labels
 from tfgradkit.stats import plot, table, taps
 from tfgradkit.stats.diagnosis import LayerReport, diagnose
 from tfgradkit.stats.gradient_stats import checked_decay
 from tfgradkit.stats.history import History
 from tfgradkit.stats.watch import CALLS_PER_DRAIN, Reading, Watch, write_scalars
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Watched: TypeAlias = "keras.Optimizer | Sequence[keras.Optimizer] | Mapping[str, keras.Optimizer]"
+TrainFunction: TypeAlias = Callable[[object], Logs]
 
 _NO_GRADIENT = (
     "No gradient has reached GradientStatsCallback{}. Pass it to `fit`; if the model steps "
@@ -55,7 +62,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         self,
         decay: float | None = 0.99,
         debias: bool = True,
-        optimizer: Any = None,
+        optimizer: Watched | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         log_every: int = 100,
     ) -> None:
@@ -66,12 +73,12 @@ class GradientStatsCallback(keras.callbacks.Callback):
         self.log_every = checks.integer("log_every", log_every, at_least=1)
         self._watches: dict[str, Watch] = {}
         self._undo = contextlib.ExitStack()
-        self._writer: Any = None
+        self._writer: tf.summary.SummaryWriter | None = None
         self._wrapped = self._warned = False
         if optimizer is not None:
             self._targets()
 
-    def _targets(self) -> list[tuple[str, Any, Any]]:
+    def _targets(self) -> list[tuple[str, keras.Optimizer, keras.Optimizer]]:
         """The name, the outermost wrapper and the innermost optimizer of each thing to watch."""
         given = self.model.optimizer if self.optimizer is None else self.optimizer
         if isinstance(given, Mapping):
@@ -82,7 +89,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         names = labels((str(name) for name, *_ in found), "_")
         return [(name, outer, inner) for name, (_, outer, inner) in zip(names, found)]
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         self._stop()
         earlier = {watch.optimizer: watch for watch in self._watches.values()}
         self._watches = {}
@@ -94,13 +101,13 @@ class GradientStatsCallback(keras.callbacks.Callback):
                 )
                 watch.start(outer, self.model.steps_per_execution, undo)
             if self.log_dir is not None:
-                self._writer = eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
+                self._writer = backend.eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
                 undo.callback(self._writer.close)
             undo.callback(self._drain)
             self.model.make_train_function(force=True)
             self._undo = undo.pop_all()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Not in `on_train_begin`, where a second such callback would discard the wrapper.
         if not self._wrapped:
             self._wrapped = True
@@ -109,7 +116,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         for watch in self._watches.values():
             watch.begin_epoch()
 
-    def _reporting(self, train_function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _reporting(self, train_function: TrainFunction) -> TrainFunction:
         """Adding to the train function's result reaches every callback, whatever their order."""
         model, this_fit, calls = self.model, self.model.history, 0
         period = max(
@@ -118,7 +125,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
             // model.steps_per_execution,
         )
 
-        def reporting(iterator: Any) -> Any:
+        def reporting(iterator: object) -> Logs:
             nonlocal calls
             if model.history is not this_fit:  # An interrupt kept `on_train_end` from running.
                 self._stop()
@@ -141,14 +148,14 @@ class GradientStatsCallback(keras.callbacks.Callback):
 
         return reporting
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._check()
         idle = [name for name, watch in self._watches.items() if watch.history is None]
         if idle and not self._warned:
             self._warned = True
             warnings.warn(_NO_GRADIENT.format(f" from {checks.listed(idle)}"), stacklevel=2)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self._stop()
 
     def _stop(self) -> None:
@@ -193,14 +200,14 @@ class GradientStatsCallback(keras.callbacks.Callback):
             for part in table.render(name, history, reports, max_rows):
                 console.print(part)
 
-    def plot(self) -> Any:
+    def plot(self) -> Figure:
         """A matplotlib figure: norm, SNR, learning rate and clip rate over time; norm by layer."""
         if not (histories := self._histories()):
             raise ValueError(_NO_GRADIENT.format(""))
         return plot.draw(histories)
 
 
-def _epoch_logs(original: Callable[[Any], Any], logs: Any) -> Any:
+def _epoch_logs(original: Callable[[Logs], Logs], logs: Logs) -> Logs:
     """Keras sums an epoch's metrics over replicas only if the logs hold nothing else."""
     if not isinstance(logs, dict):
         return original(logs)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tfgradkit import _keras
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
-from tfgradkit.core.archive import Archive, CheckpointedArchive
-from tfgradkit.core.layout import Layout
-from tfgradkit.core.observers import Update
-from tfgradkit.core.selectors import Selection
-from tfgradkit.core.weights import Weight, describe, describe_gradients, labels
+from tfgradkit.core.archive import Archive
+from tfgradkit.core.selectors import Match, Selection
+from tfgradkit.core.weights import Weight, labels
+from tfgradkit.engine.guard import Decision
+from tfgradkit.engine.moments import Estimates, Estimator
+from tfgradkit.engine.plan import Plan
 from tfgradkit.stats import taps
-from tfgradkit.stats.moments import Estimates, Moments
+from tfgradkit.stats.moments import Moments
 
 
 def checked_decay(decay: float | None) -> float | None:
@@ -28,18 +32,18 @@ class _Feed:
 
     wants_pieces = False
 
-    def __init__(self, moments_for: Callable[[Layout], Moments]) -> None:
+    def __init__(self, moments_for: Callable[[Plan], Moments]) -> None:
         self._moments_for = moments_for
-        self._active: tf.Variable | None = None
+        self._active: keras.Variable | None = None
         self.undo: Callable[[], None] = lambda: None
 
-    def bind(self, layout: Layout) -> None:
-        self._moments = self._moments_for(layout)
+    def bind(self, plan: Plan) -> None:
+        self._moments = self._moments_for(plan)
         if self._active is None:
-            self._active = tf.Variable(True, trainable=False)
+            self._active = backend.new_variable("attached", "bool", value=True)
 
-    def observe(self, update: Update) -> None:
-        self._moments.update(update.gradient, update.applied & self._active)
+    def observe(self, decision: Decision) -> None:
+        self._moments.update(decision.gradient, decision.applied & backend.read(self._active))
 
     def stop(self) -> None:
         self.undo()
@@ -47,7 +51,7 @@ class _Feed:
             self._active.assign(False)
 
 
-class GradientStats(CheckpointedArchive):
+class GradientStats(backend.Checkpointed):
     """Moving statistics of a gradient, in `tf.Variable`s. It can go in a `tf.train.Checkpoint`.
 
     Feed it with `update`, or `attach` it to an optimizer. Gradients that are not finite are left
@@ -77,26 +81,28 @@ class GradientStats(CheckpointedArchive):
         self.elementwise = checks.flag("elementwise", elementwise)
         self._groups: list[Moments] = []  # One for each set of weights.
         self._restored: list[Moments] = []  # Those of them that no source has claimed yet.
-        self._feeds: dict[Any, _Feed] = {}
+        self._feeds: dict[keras.Optimizer, _Feed] = {}
         self._probe: taps.Probe | None = None
         self._unshaped: list[int] = []
 
-    @tf.autograph.experimental.do_not_convert
-    def update(self, grads: Sequence[Any], variables: Sequence[Any] | None = None) -> None:
+    @backend.unconverted
+    def update(self, grads: Sequence[Grad], variables: Sequence[Variable] | None = None) -> None:
         """Adds one gradient: a list of tensors, `tf.IndexedSlices` and `None`s.
 
         Without `variables`, weights are named by position, and the first call fixes their shapes.
         """
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        if backend.replica_count() > 1:
             raise ValueError(
                 "`update` was called under several replicas, where it would see one replica's "
                 "share of the gradient. `attach` the statistics to a `gk` optimizer instead."
             )
         grads, variables = list(grads), None if variables is None else list(variables)
         if self._probe is None:
-            weights = describe_gradients(grads) if variables is None else describe(variables)
-            if any(None in weight.shape for weight in weights):
-                raise ValueError("A gradient's full shape is unknown. Pass `variables` too.")
+            weights = (
+                backend.describe_gradients(grads)
+                if variables is None
+                else backend.describe(variables)
+            )
             self._probe = taps.Probe(weights, _Feed(self._moments_for))
             self._unshaped = [i for i, g in enumerate(grads) if g is None and variables is None]
         if late := [i for i in self._unshaped if i < len(grads) and grads[i] is not None]:
@@ -104,11 +110,11 @@ class GradientStats(CheckpointedArchive):
                 f"The gradients at {late} were `None` in the first call, which left their shapes "
                 "unknown. Pass `variables` from the first call on."
             )
-        named = any(weight.variable is not None for weight in self._probe.layout.weights)
+        named = any(weight.variable is not None for weight in self._probe.plan.weights)
         self._probe(grads, variables if named else None)
 
-    @tf.autograph.experimental.do_not_convert
-    def attach(self, optimizer: Any) -> GradientStats:
+    @backend.unconverted
+    def attach(self, optimizer: keras.Optimizer) -> GradientStats:
         """Watches each update's whole, unclipped gradient. Call it before tracing the step."""
         for inner in taps.innermost(optimizer):
             if inner not in self._feeds:
@@ -128,35 +134,39 @@ class GradientStats(CheckpointedArchive):
             group.reset()
 
     @property
-    def variables(self) -> list[tf.Variable]:
+    def variables(self) -> list[Variable]:
         """The state."""
         return [variable for group in self._groups for variable in group.variables]
 
-    @tf.autograph.experimental.do_not_convert
-    def result(self, include: Any = None, exclude: Any = None) -> dict[str, tf.Tensor]:
+    @backend.unconverted
+    def result(
+        self, include: Match | None = None, exclude: Match | None = None
+    ) -> dict[str, Array]:
         """`grad_norm`, `grad_variance` and `grad_snr` of the selected weights, as tensors."""
         weights, estimates = self._estimates()
         selected = Selection(include, exclude).mask(weights) if weights else np.zeros(0, bool)
-        total = Estimates(*(tf.reduce_sum(tf.where(selected, x, 0)) for x in estimates))
-        return {name: tf.cast(value, tf.float32) for name, value in total.statistics().items()}
+        total = Estimates(*(ops.sum(ops.where(selected, x, 0)) for x in estimates))
+        return {name: ops.cast(value, "float32") for name, value in total.statistics().items()}
 
-    @tf.autograph.experimental.do_not_convert
-    def per_variable(self) -> dict[str, dict[str, tf.Tensor]]:
+    @backend.unconverted
+    def per_variable(self) -> dict[str, dict[str, Array]]:
         """`result` for each variable, by path."""
         weights, estimates = self._estimates()
-        columns = {k: tf.unstack(tf.cast(v, tf.float32)) for k, v in estimates.statistics().items()}
+        columns = {
+            k: ops.unstack(ops.cast(v, "float32")) for k, v in estimates.statistics().items()
+        }
         names = labels(weight.path for weight in weights)
         return {
             name: {k: column[i] for k, column in columns.items()} for i, name in enumerate(names)
         }
 
-    @tf.autograph.experimental.do_not_convert
-    def moments(self) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
+    @backend.unconverted
+    def moments(self) -> dict[str, tuple[Array, Array]]:
         """Each element's mean and variance, by path. It needs `elementwise=True`."""
         if not self.elementwise:
             raise ValueError("`moments` needs `GradientStats(elementwise=True)`.")
         found = [
-            (group.layout.weights[position].path, pair)
+            (group.plan.weights[position].path, pair)
             for group in self._groups
             for position, pair in sorted(group.elementwise().items())
         ]
@@ -164,88 +174,82 @@ class GradientStats(CheckpointedArchive):
 
     def _estimates(self) -> tuple[list[Weight], Estimates]:
         """Of all groups, in the order of their weights."""
-        weights, columns = [], [tf.zeros([len(Estimates._fields), 0], tf.float64)]
+        weights: list[Weight] = []
+        columns = []
         for group in self._groups:
-            weights += [group.layout.weights[i] for i in sorted(group.layout.order)]
-            columns.append(
-                tf.gather(tf.stack(group.estimates()), np.argsort(group.layout.order), axis=1)
-            )
-        return weights, Estimates(*tf.unstack(tf.concat(columns, 1)))
+            weights += [group.plan.weights[i] for i in sorted(group.plan.order)]
+            columns.append(ops.take(ops.stack(group.estimates()), np.argsort(group.plan.order), 1))
+        joined = ops.concatenate(columns, 1) if columns else ops.zeros([len(Estimates._fields), 0])
+        return weights, Estimates(*ops.unstack(joined))
 
-    def _moments_for(self, layout: Layout) -> Moments:
-        """The group for `layout`; it takes over one that was restored or has the same weights."""
+    def _new_moments(self, plan: Plan) -> Moments:
+        return Moments(plan, Estimator(self.decay, self.debias), self.elementwise)
+
+    def _moments_for(self, plan: Plan) -> Moments:
+        """The group for `plan`; it takes over one that was restored or has the same weights."""
         for group in self._groups:
-            if group.layout is layout:
+            if group.plan is plan:
                 return group
-        new = Moments(layout, self.decay, self.debias, self.elementwise)
-        same = [group for group in self._groups if _keys(group.layout) == _keys(layout)]
+        new, keys = self._new_moments(plan), [weight.key for weight in plan.weights]
+        same = [x for x in self._groups if [weight.key for weight in x.plan.weights] == keys]
         if old := next(iter(same or self._restored), None):
-            _check_shapes(_shapes(old.layout), layout)
-            new.from_arrays(old.to_arrays())
+            _check_shapes([weight.shape for weight in old.plan.weights], plan)
+            new.from_arrays(old.to_arrays(), old.plan.order)
             self._restored = [group for group in self._restored if group is not old]
             self._groups[self._groups.index(old)] = new
-            self._probe = None if self._probe and self._probe.layout is old.layout else self._probe
+            self._probe = None if self._probe and self._probe.plan is old.plan else self._probe
         else:
             self._groups.append(new)
         return new
 
     def _to_archive(self) -> Archive:
-        groups = [
-            [{**w.record(), "dtype": w.dtype.name} for w in group.layout.weights]
-            for group in self._groups
-        ]
+        header = {
+            "decay": self.decay,
+            "elementwise": self.elementwise,
+            "groups": [
+                [{**w.record(), "dtype": w.dtype} for w in x.plan.weights] for x in self._groups
+            ],
+            "orders": [group.plan.order for group in self._groups],
+        }
         arrays = {
             f"{index}.{name}": array
             for index, group in enumerate(self._groups)
             for name, array in group.to_arrays().items()
         }
-        return Archive(
-            {"decay": self.decay, "elementwise": self.elementwise, "groups": groups}, arrays
-        )
+        return Archive(header, arrays)
 
     def _load_archive(self, archive: Archive) -> None:
         header = archive.header
-        if (header["decay"] is None) != (self.decay is None) or self.elementwise > header[
-            "elementwise"
-        ]:
+        same_kind = (header["decay"] is None) == (self.decay is None)
+        if not same_kind or self.elementwise > header["elementwise"]:
             raise ValueError(
                 f"The statistics were saved with decay={header['decay']} and elementwise="
                 f"{header['elementwise']}. Restore them into a `GradientStats` with those settings."
             )
+        for group, records in zip(self._groups, header["groups"]):
+            _check_shapes([tuple(record["shape"]) for record in records], group.plan)
         self.reset()
         for index, records in enumerate(header["groups"]):
             if index == len(self._groups):
-                layout = taps.stacked_layout([_saved_weight(record) for record in records])
-                self._groups.append(Moments(layout, self.decay, self.debias, self.elementwise))
+                plan = backend.new_plan([_saved_weight(record) for record in records])
+                self._groups.append(backend.eagerly(functools.partial(self._new_moments, plan)))
                 self._restored.append(self._groups[-1])
-            _check_shapes(
-                [tuple(record["shape"]) for record in records], self._groups[index].layout
-            )
             prefix = f"{index}."
             own = {
                 k.removeprefix(prefix): x for k, x in archive.arrays.items() if k.startswith(prefix)
             }
-            self._groups[index].from_arrays(own)
+            # Format version 1 kept the sums by position.
+            order = header["orders"][index] if "orders" in header else range(len(records))
+            self._groups[index].from_arrays(own, list(order))
 
 
 def _saved_weight(record: dict[str, Any]) -> Weight:
-    path = record["path"]
-    return Weight(None, path, path, tuple(record["shape"]), tf.as_dtype(record["dtype"]))
+    return Weight(None, record["path"], record["path"], tuple(record["shape"]), record["dtype"])
 
 
-def _keys(layout: Layout) -> list[Any]:
-    return [
-        id(w) if w.variable is None else _keras.variable_key(w.variable) for w in layout.weights
-    ]
-
-
-def _shapes(layout: Layout) -> list[tuple[int, ...]]:
-    return [weight.shape for weight in layout.weights]
-
-
-def _check_shapes(saved: list[tuple[int, ...]], layout: Layout) -> None:
-    if saved != _shapes(layout):
+def _check_shapes(saved: Sequence[tuple[int | None, ...]], plan: Plan) -> None:
+    if saved != [weight.shape for weight in plan.weights]:
         raise ValueError(
             f"The saved statistics are of {len(saved)} weights whose shapes are not those of these "
-            f"{len(layout.weights)}. Restore the checkpoint without them, or use the same model."
+            f"{len(plan.weights)}. Restore the checkpoint without them, or use the same model."
         )

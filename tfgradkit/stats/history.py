@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfgradkit.core.layout import Layout
 from tfgradkit.core.weights import labels
+from tfgradkit.engine.plan import Plan
 from tfgradkit.stats.recorder import ABSENT, Event
 
 RECENT_UPDATES = 50
@@ -19,10 +19,10 @@ MOST_POINTS = 1024
 class Layers:
     """Weights grouped by their path without its last part, in the order of the weights."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, plan: Plan) -> None:
         names = {}
-        for position in sorted(layout.order):
-            weight = layout.weights[position]
+        for position in sorted(plan.order):
+            weight = plan.weights[position]
             layer = weight.path.rpartition("/")[0] or weight.path
             names[position] = (layer, weight.label.removeprefix(weight.path))
         distinct = {key: index for index, key in enumerate(dict.fromkeys(names.values()))}
@@ -64,8 +64,8 @@ class Point(NamedTuple):
 
 
 class History:
-    def __init__(self, layout: Layout) -> None:
-        self.layers = Layers(layout)
+    def __init__(self, plan: Plan) -> None:
+        self.layers = Layers(plan)
         self.recent: deque[Event] = deque(maxlen=RECENT_UPDATES)
         self.updates = self.skips = self.streak = 0
         self.last_skip: Event | None = None

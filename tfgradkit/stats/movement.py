@@ -5,18 +5,18 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tfgradkit.core.cells import local
-from tfgradkit.core.layout import Layout
+from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight
+from tfgradkit.engine.plan import Plan
 from tfgradkit.stats.history import Layers, ratio
 
-# Measuring whole weights inside the step would make XLA copy them all, on every step.
+# Measuring whole weights inside the step would copy them all, on every step.
 _MOST_ENTRIES = 4096
 
 
 class Movement:
-    def __init__(self, layout: Layout, counter: tf.Variable) -> None:
-        self._weights, self._counter = layout.weights, counter
+    def __init__(self, plan: Plan, counter: tf.Variable) -> None:
+        self._weights, self._counter = plan.weights, counter
         sizes = np.array([weight.size for weight in self._weights], int)
         counts = np.minimum(sizes, _MOST_ENTRIES)
         self._owners = np.repeat(np.arange(len(sizes)), counts)
@@ -41,7 +41,7 @@ class Movement:
 
 
 def _entries(weight: Weight) -> tf.Tensor:
-    entries = tf.reshape(local(weight.variable, 0), [-1])
+    entries = tf.reshape(backend.first_copy(weight.variable), [-1])
     if weight.size > _MOST_ENTRIES:
         chosen = np.random.default_rng(0).choice(weight.size, _MOST_ENTRIES, replace=False)
         entries = tf.gather(entries, np.sort(chosen))

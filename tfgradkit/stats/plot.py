@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tfgradkit.stats.history import History
 from tfgradkit.stats.table import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_TICKS, _LONGEST_TICK = 24, 22
 _PANELS = {
@@ -19,7 +23,7 @@ _PANELS = {
 }
 
 
-def draw(histories: Mapping[str, History]) -> Any:
+def draw(histories: Mapping[str, History]) -> Figure:
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -68,7 +72,7 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
     return np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
 
 
-def _draw_flow(panel: Any, history: History, color: str, suffix: str) -> None:
+def _draw_flow(panel: Axes, history: History, color: str, suffix: str) -> None:
     names, norms = history.layers.names, history.recent_norms()
     depth = np.arange(len(names))
     flowing = (norms > 0).any(0)

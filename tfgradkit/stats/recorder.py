@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit.core import packing
-from tfgradkit.core.layout import Layout
-from tfgradkit.core.observers import PieceSpread, Update
-from tfgradkit.stats.moments import Estimates, Moments
-from tfgradkit.stats.taps import unguarded_update
+from tfgradkit._types import Array, Grad, Variable
+from tfgradkit.backends import backend
+from tfgradkit.engine.gradient import Gradient
+from tfgradkit.engine.guard import Decision, unguarded
+from tfgradkit.engine.moments import Estimates, Estimator
+from tfgradkit.engine.plan import Plan
+from tfgradkit.stats.moments import Moments
 
 ABSENT = -1.0  # In place of the norm of a weight that has no gradient.
 
@@ -21,17 +23,17 @@ ABSENT = -1.0  # In place of the norm of a weight that has no gradient.
 class Tally(NamedTuple):
     """The first five start afresh each epoch."""
 
-    updates: Any = 0.0
-    norm_sum: Any = 0.0
-    norm_max: Any = 0.0
-    clipped: Any = 0.0
-    skipped: Any = 0.0
-    events: Any = 0.0  # Updates and skips since the start.
-    learning_rate: Any = 0.0
-    variance: Any = 0.0
-    snr: Any = 0.0
-    noise: Any = 0.0  # Moving sums of the estimates of tr Σ and ‖G‖².
-    true_square: Any = 0.0
+    updates: Array = 0.0
+    norm_sum: Array = 0.0
+    norm_max: Array = 0.0
+    clipped: Array = 0.0
+    skipped: Array = 0.0
+    events: Array = 0.0  # Updates and skips since the start.
+    learning_rate: Array = 0.0
+    variance: Array = 0.0
+    snr: Array = 0.0
+    noise: Array = 0.0  # Moving sums of the estimates of tr Σ and ‖G‖².
+    true_square: Array = 0.0
 
     @property
     def noise_scale(self) -> float:
@@ -71,103 +73,108 @@ class Recorder:
     wants_pieces = True
 
     def __init__(self, decay: float | None, debias: bool) -> None:
-        self._decay, self._debias = decay, debias
-        self.layout: Layout | None = None
+        self._estimator = Estimator(decay, debias)
+        self.plan: Plan | None = None
         self.has_gradient = False  # Whether a traced step feeds it.
         self.has_pieces = False
         self.capacity = 0
         self._drained = 0
 
-    def bind(self, layout: Layout) -> None:
-        if self.layout is None:  # A later `fit` with the same optimizer goes on from here.
-            self.layout = layout
-            self.moments = Moments(layout, self._decay, self._debias, elementwise=False)
-            self.tally = tf.Variable(np.array(Tally()), trainable=False)
-        self._ring = tf.Variable(
-            np.zeros((self.capacity, _SCALARS + 3 * len(layout))), trainable=False
+    def bind(self, plan: Plan) -> None:
+        wide = plan.arithmetic.wide
+        if self.plan is None:  # A later `fit` with the same optimizer goes on from here.
+            self.plan, self.moments = plan, Moments(plan, self._estimator)
+            self.tally = backend.new_variable("tally", wide, [len(Tally())])
+        self._ring = backend.new_variable("ring", wide, [self.capacity, _SCALARS + 3 * len(plan)])
+
+    def observe(self, decision: Decision) -> None:
+        gradient = decision.gradient
+        self.has_pieces |= gradient.pieces is not None
+        self._record(
+            decision, self.moments.estimates(self.moments.update(gradient, decision.applied))
         )
 
-    def observe(self, update: Update) -> None:
-        self.moments.update(update.gradient, update.applied)
-        self.has_gradient = True
-        self.has_pieces |= update.pieces is not None
-        self._record(update)
-
-    def observe_dropped(self, grads: Sequence[Any], variables: Sequence[Any], step: Any) -> None:
+    def observe_dropped(
+        self, grads: Sequence[Grad], variables: Sequence[Variable], step: Array
+    ) -> None:
         """Counts a piece that Keras's loss scaler kept from the optimizer."""
-        if self.layout is None:
+        if self.plan is None:
             return
         given = {_keras.variable_key(variable): grad for grad, variable in zip(grads, variables)}
-        own = [given.get(_keras.variable_key(weight.variable)) for weight in self.layout.weights]
-        entries = packing.by_position(self.layout, own, None)
-        packed = packing.pack(
-            self.layout, entries, as_rows=packing.sparse_blocks(self.layout, entries)
-        )
-        update = unguarded_update(self.layout, packed, step, 0.0)
+        own = [given.get(weight.key) for weight in self.plan.weights]
+        gradient = backend.pack(self.plan, backend.by_position(self.plan, own, None))
+        no = ops.convert_to_tensor(False)
+        decision = unguarded(gradient, step, 0.0)._replace(applied=no, skipped=~no)
+        self._record(decision, self.moments.estimates())
+
+    def _record(self, decision: Decision, estimates: Estimates) -> None:
         self.has_gradient = True
-        self._record(
-            Update(update.gradient, tf.constant(False), tf.constant(True), update.faults, step, 0.0)
-        )
-
-    def _record(self, update: Update) -> None:
-        def number(x: Any) -> tf.Tensor:
-            return tf.cast(x, tf.float64)
-
-        old, gradient = Tally(*tf.unstack(self.tally)), update.gradient
-        estimates = self.moments.estimates()
-        overall = Estimates(*tf.unstack(tf.reduce_sum(tf.stack(estimates), 1))).statistics()
-        after_update = self._with_noise(old, update.pieces, gradient.norm)._replace(
+        gradient, number = decision.gradient, decision.gradient.number
+        old, norm = Tally(*ops.unstack(backend.read(self.tally))), gradient.norm()
+        clipped = number(_was_clipped(decision))
+        overall = Estimates(*ops.unstack(ops.sum(ops.stack(estimates), 1))).statistics()
+        after_update = self._with_noise(old, gradient, norm)._replace(
             updates=old.updates + 1,
-            norm_sum=old.norm_sum + gradient.norm,
-            norm_max=tf.maximum(old.norm_max, gradient.norm),
-            clipped=old.clipped + number(update.clipped),
+            norm_sum=old.norm_sum + norm,
+            norm_max=ops.maximum(old.norm_max, norm),
+            clipped=old.clipped + clipped,
             events=old.events + 1,
-            learning_rate=number(update.learning_rate),
+            learning_rate=number(decision.rate),
             variance=overall["grad_variance"],
             snr=overall["grad_snr"],
         )
-        skips = number(update.skipped)
+        skips = number(decision.skipped)
         otherwise = old._replace(skipped=old.skipped + skips, events=old.events + skips)
-        tally = tf.where(update.applied, tf.stack(after_update), tf.stack(otherwise))
-        self.tally.assign(tally)
+        tally = ops.where(decision.applied, ops.stack(after_update), ops.stack(otherwise))
+        backend.assign(self.tally, tally)
 
-        scalars = [number(x) for x in (update.step, update.applied, update.clipped, gradient.norm)]
-        norms = tf.where(~update.faults, tf.where(gradient.present, gradient.norms, ABSENT), np.nan)
-        row = tf.concat([tf.stack(scalars), tally, norms, estimates.signal, estimates.variance], 0)
-        slot = tf.cast(old.events, tf.int64) % self.capacity
-        self._ring.scatter_update(tf.IndexedSlices(row[None], slot[None]))
+        scalars = ops.stack([number(decision.step), number(decision.applied), clipped, norm])
+        norms = ops.where(gradient.present, gradient.norms, ABSENT)
+        norms = ops.where(decision.faults(), np.nan, norms)
+        row = ops.concatenate([scalars, tally, norms, estimates.signal, estimates.variance])
+        backend.assign_row(self._ring, ops.cast(old.events, "int64") % self.capacity, row)
 
-    def _with_noise(self, tally: Tally, pieces: PieceSpread | None, norm: tf.Tensor) -> Tally:
-        """McCandlish et al. 2018: a piece of weight w has E‖g‖² = ‖G‖² + tr Σ / w."""
-        if pieces is None:
+    def _with_noise(self, tally: Tally, gradient: Gradient, norm: Array) -> Tally:
+        """McCandlish et al. 2018: a piece of n examples has E‖g‖² = ‖G‖² + tr Σ / n."""
+        if gradient.pieces is None:
             return tally
-        noise = (pieces.weighted_squares - pieces.weight * norm**2) / (pieces.count - 1)
-        true_square = norm**2 - noise / pieces.weight
-        decay, known = 1.0 if self._decay is None else self._decay, pieces.count > 1
+        pieces, count, weighted_squares = ops.unstack(gradient.pieces)
+        noise = (weighted_squares - count * norm**2) / (pieces - 1)
+        true_square = norm**2 - noise / count
+        # After a resume in mid-window, the pieces that were measured are not all of them.
+        known = (pieces > 1) & (ops.abs(count - gradient.count) <= 1e-6 * count)
+        decay = 1.0 if self._estimator.decay is None else self._estimator.decay
         return tally._replace(
-            noise=tf.where(known, decay * tally.noise + noise, tally.noise),
-            true_square=tf.where(known, decay * tally.true_square + true_square, tally.true_square),
+            noise=ops.where(known, decay * tally.noise + noise, tally.noise),
+            true_square=ops.where(
+                known, decay * tally.true_square + true_square, tally.true_square
+            ),
         )
 
     def begin_epoch(self) -> None:
-        if self.layout is not None:
-            self.tally.assign(
-                self.tally * (np.arange(len(Tally())) >= Tally._fields.index("events"))
-            )
+        if self.plan is not None:
+            lasting = np.arange(len(Tally())) >= Tally._fields.index("events")
+            backend.assign(self.tally, backend.peek(self.tally) * lasting)
 
     def drain(self) -> list[Event]:
         """The events since the last call, as far back as the ring reaches."""
-        if self.layout is None:
+        if self.plan is None:
             return []
-        end = int(Tally(*self.tally.numpy()).events)
+        end = int(Tally(*backend.peek(self.tally)).events)
         start, self._drained = max(self._drained, end - self.capacity + 1), end
-        rows = tf.gather(self._ring.value(), np.arange(start, end) % self.capacity).numpy()
-        vectors = self.layout.by_position(
-            rows[:, _SCALARS:].reshape(len(rows), 3, len(self.layout))
-        )
+        rows = backend.peek(self._ring)[np.arange(start, end) % self.capacity]
+        vectors = self.plan.by_position(rows[:, _SCALARS:].reshape(len(rows), 3, len(self.plan)))
         return [
             Event(int(step), bool(applied), bool(clipped), norm, Tally(*tally), *own)
             for (step, applied, clipped, norm, *tally), own in zip(
                 rows[:, :_SCALARS].tolist(), vectors
             )
         ]
+
+
+def _was_clipped(decision: Decision) -> Array | float:
+    """Whether a clipper changed a weight's norm by more than measuring it twice could."""
+    if decision.clipped is None:
+        return 0.0
+    before, after = decision.gradient.norms, decision.clipped.norms
+    return ops.any(ops.abs(after - before) > 1e-6 * before)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfgradkit import _keras
-from tfgradkit.core.cells import local
+from tfgradkit._types import Grad, Variable
+from tfgradkit.backends import backend
 from tfgradkit.optimizers import GradientMixin, LossScaleOptimizer, guard
 from tfgradkit.stats import taps
 from tfgradkit.stats.history import History
@@ -32,15 +32,15 @@ class Reading:
         return self._logs()[self._key]
 
     # Keras asks of each log value whether it is a tensor, which is slow to answer with no.
-    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.constant(float(self), dtype)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(float(self), dtype)
 
 
 class Watch:
-    def __init__(self, optimizer: Any, decay: float | None, debias: bool) -> None:
+    def __init__(self, optimizer: keras.Optimizer, decay: float | None, debias: bool) -> None:
         self.optimizer = optimizer
         self.recorder = Recorder(decay, debias)
         self.history: History | None = None
@@ -49,7 +49,9 @@ class Watch:
         self._before: tuple | None = None
         self._calls = self._calls_since_sample = 0
 
-    def start(self, outer: Any, steps_per_execution: int, undo: contextlib.ExitStack) -> None:
+    def start(
+        self, outer: keras.Optimizer, steps_per_execution: int, undo: contextlib.ExitStack
+    ) -> None:
         self.recorder.capacity = CALLS_PER_DRAIN * (
             steps_per_execution + _MOST_UPDATES_PER_TRAIN_STEP
         )
@@ -59,8 +61,8 @@ class Watch:
         if self.scaled and not isinstance(outer, LossScaleOptimizer):
             undo.callback(_keras.on_stock_scaler_skip(outer, self._dropped))
 
-    def _dropped(self, grads: Any, variables: Any) -> None:
-        step = local(_keras.step_counter(self.optimizer), 0).value()
+    def _dropped(self, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
+        step = backend.first_copy(_keras.step_counter(self.optimizer)).value()
         self.recorder.observe_dropped(grads, variables, step)
 
     def keys(self) -> list[str]:
@@ -76,7 +78,7 @@ class Watch:
     def readings(self) -> dict[str, Reading]:
         if not self.recorder.has_gradient:
             return {}
-        tally, fetched = self.recorder.tally.value(), {}  # type: ignore[var-annotated]
+        tally, fetched = backend.read(self.recorder.tally), {}  # type: ignore[var-annotated]
 
         def logs() -> dict[str, float]:
             if not fetched:
@@ -91,12 +93,12 @@ class Watch:
 
     def after_call(self, period: int) -> None:
         """Samples the weights every `period` calls, and again once a window's calls have passed."""
-        layout = self.recorder.layout
-        if layout is None or not self.recorder.has_gradient:
+        plan = self.recorder.plan
+        if plan is None or not self.recorder.has_gradient:
             return
-        self.history = self.history or History(layout)
+        self.history = self.history or History(plan)
         self._movement = self._movement or Movement(
-            layout, local(_keras.step_counter(self.optimizer), 0)
+            plan, backend.first_copy(_keras.step_counter(self.optimizer))
         )
         self._calls_since_sample += 1
         if self._before and self._calls_since_sample >= (
@@ -113,9 +115,9 @@ class Watch:
 
     def drain(self) -> list[Event]:
         """Brings the events from the device into the history."""
-        if self.recorder.layout is None or not self.recorder.has_gradient:
+        if self.recorder.plan is None or not self.recorder.has_gradient:
             return []
-        self.history = self.history or History(self.recorder.layout)
+        self.history = self.history or History(self.recorder.plan)
         events = self.recorder.drain()
         for event in events:
             self.history.add(event)
@@ -134,11 +136,11 @@ class Watch:
             and history.streak > limit
             and self.scaled
         ):
-            assert self.recorder.layout
-            weights = zip(self.recorder.layout.weights, history.last_skip.norms)
+            assert self.recorder.plan is not None
+            weights = zip(self.recorder.plan.weights, history.last_skip.norms)
             paths = [weight.label for weight, norm in weights if np.isnan(norm)]
             streak, history.streak = history.streak, min(limit, 1)
-            raise guard.stall_error(guard.stall_message(streak, limit, paths))
+            raise backend.StepError(guard.stall_message(streak, limit, paths))
 
     def scalars(self, event: Event) -> dict[str, float]:
         """What TensorBoard gets for one update."""
@@ -157,7 +159,7 @@ class Watch:
         return scalars
 
 
-def write_scalars(writer: Any, scalars: dict[str, float], step: int) -> None:
+def write_scalars(writer: tf.summary.SummaryWriter, scalars: dict[str, float], step: int) -> None:
     """`tf.summary.scalar` would need the tensorboard package."""
     metadata = tf.compat.v1.SummaryMetadata()
     metadata.plugin_data.plugin_name = "scalars"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfgradkit import _keras
-from tfgradkit.core.creation import eagerly
+from tfgradkit._types import Nest
+from tfgradkit.backends import backend
 
 
 @dataclasses.dataclass
@@ -26,12 +26,17 @@ class Term:
 
 
 def measure(
-    terms: list[Term], loss: Any, loss_weight: Any, y_true: Any, y_pred: Any, sample_weight: Any
+    terms: list[Term],
+    loss: keras.Loss,
+    loss_weight: float | None,
+    y_true: Nest,
+    y_pred: Nest,
+    sample_weight: tf.Tensor | None,
 ) -> tf.Tensor:
     """Computes `loss` as Keras does, and adds what it divided by to `terms`."""
     per_element, call = [], loss.call
 
-    def recording(*args: Any) -> tf.Tensor:
+    def recording(*args: Nest) -> tf.Tensor:
         per_element.append(call(*args))
         return per_element[-1]
 
@@ -57,7 +62,9 @@ def measure(
     return value
 
 
-def _divisor(reduction: str, values: tf.Tensor, masks: list[tf.Tensor], weights: Any) -> tf.Tensor:
+def _divisor(
+    reduction: str, values: tf.Tensor, masks: list[tf.Tensor], weights: tf.Tensor | None
+) -> tf.Tensor:
     size = tf.cast(tf.size(values, tf.int64), tf.float64)
     counted = [tf.cast(x, tf.float64) for x in (*masks, weights) if x is not None]
     if not counted:
@@ -109,10 +116,10 @@ def _activity_loss_is_a_mean() -> bool:
         layer(np.ones((2, 1), np.float32))
         return float(layer.losses[0])
 
-    return eagerly(loss_of_two_rows) == 1
+    return backend.eagerly(loss_of_two_rows) == 1
 
 
-def weight(terms: list[Term], rows: Any) -> tf.Tensor:
+def weight(terms: list[Term], rows: int | tf.Tensor) -> tf.Tensor:
     """The weight of a slice of `rows` examples, if its losses are means."""
     if terms and terms[0].divisor is not None and (len(terms) == 1 or terms[0].depends_on):
         return terms[0].divisor

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 
 from tfgradkit import _keras
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
 from tfgradkit.optimizers import LossScaleOptimizer
-from tfgradkit.optimizers.replicas import Replicas
 from tfgradkit.training.train_step import TrainStep, rule_of
 
 Model = TypeVar("Model", bound=keras.Model)
@@ -59,7 +59,7 @@ def prepare(model: Model, *, micro_batch_size: int | None = None) -> Model:
         compile_ = model.compile
 
         @functools.wraps(compile_)
-        def compile_and_adopt(*args: Any, **kwargs: Any) -> None:
+        def compile_and_adopt(*args: object, **kwargs: object) -> None:
             compile_(*args, **kwargs)
             _adopt_optimizer(model)
 
@@ -84,4 +84,4 @@ def _adopt_optimizer(model: keras.Model) -> None:
             scaler.step_counter.assign(stock.step_counter.numpy())
         return scaler
 
-    _keras.replace_compiled_optimizer(model, Replicas(_keras.strategy_of(rule)).create(replacement))
+    _keras.replace_compiled_optimizer(model, backend.Replicas(rule).create(replacement))

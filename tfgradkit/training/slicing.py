@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfgradkit import _keras
+from tfgradkit._types import Nest
+from tfgradkit.backends import backend
 from tfgradkit.core import checks
-from tfgradkit.training import scan
+
+scan = backend.scan
 
 
 def sliced(
-    fn: Callable[..., Any],
+    fn: Callable[..., Nest],
     *,
     slice_size: int | None = None,
     num_slices: int | None = None,
     reduce: str = "mean",
-) -> Callable[..., Any]:
+) -> Callable[..., Nest]:
     """Returns `fn`, run on slices of its positional arguments, with one slice alive at a time.
 
     Arrays, tensors and nests of them are cut along axis 0; keyword arguments are passed whole.
@@ -52,12 +53,12 @@ def sliced(
     checks.choice("reduce", reduce, ("mean", "sum", "concat"))
 
     @tf.autograph.experimental.do_not_convert
-    def run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(function: Callable[..., Nest], args: Nest, kwargs: dict[str, object]) -> Nest:
         rows = scan.length(args)
         size = count if by_size else (rows + count - 1) // count
-        dtypes: dict[int, Any] = {}
+        dtypes: dict[int, tf.DType | np.dtype] = {}
 
-        def step(part: Any, part_rows: Any, state: Any) -> tuple[Any, Any]:
+        def step(part: Nest, part_rows: int | tf.Tensor, state: Nest) -> tuple[Nest, Nest]:
             results = function(*part, **kwargs)
             if reduce != "concat":
                 leaves = enumerate(tf.nest.flatten(results))
@@ -80,17 +81,17 @@ def sliced(
             )
         return tf.nest.pack_sequence_as(total, leaves)
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return run(_keras.with_callers_autograph(fn), args, kwargs)
+    def wrapper(*args: Nest, **kwargs: object) -> Nest:
+        return run(backend.with_callers_autograph(fn), args, kwargs)
 
     return wrapper
 
 
-def _is_16_bit(value: Any) -> bool:
+def _is_16_bit(value: object) -> bool:
     return getattr(getattr(value, "dtype", None), "name", "") in ("float16", "bfloat16")
 
 
-def _summand(value: Any, share: Any) -> Any:
+def _summand(value: tf.Tensor, share: float | tf.Tensor | None) -> tf.Tensor:
     if share is not None:
         return scan.weighted(value, share)
     if getattr(getattr(value, "dtype", None), "name", "") == "bool":

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfgradkit import _keras
+from tfgradkit._types import Grad, Nest
+from tfgradkit.backends import backend
+from tfgradkit.optimizers import calls
 from tfgradkit.optimizers.loss_scale import require_twin
-from tfgradkit.training import loss_weight, scan
+from tfgradkit.training import loss_weight
+
+scan = backend.scan
 
 
 class Sums(NamedTuple):
     """What the slices add up. `losses` are the total and each output's, times `weight`."""
 
-    grads: list[Any]
+    grads: list[Grad]
     losses: tf.Tensor
     weight: tf.Tensor
 
 
-def rule_of(model: keras.Model) -> Any:
+def rule_of(model: keras.Model) -> keras.Optimizer:
     """The model's optimizer, inside any loss scaler, which must be a `gk` one."""
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     require_twin(optimizer, "A model given to `gk.prepare` needs a `gk` optimizer.")
@@ -33,7 +38,7 @@ class TrainStep:
         self._model, self._micro_batch_size = model, micro_batch_size
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, data: Any) -> dict[str, Any]:
+    def __call__(self, data: Nest) -> dict[str, tf.Tensor]:
         model, size = self._model, self._micro_batch_size
         rule_of(model)
         batch = keras.utils.unpack_x_y_sample_weight(data)
@@ -62,21 +67,20 @@ class TrainStep:
                 grads=scan.map_numbers(lambda g: scan.weighted(g, share), sums.grads)
             )
 
-        model.optimizer.apply_gradients(
-            zip(sums.grads, model.trainable_weights), weight=sums.weight
-        )
+        with calls.carrying(rule_of(model), count=sums.weight):
+            model.optimizer.apply_gradients(zip(sums.grads, model.trainable_weights))
         self._record(sums, state, carried, trackers, first)
         return model.get_metrics_result()
 
     def _slice(
         self,
-        carried: list[Any],
-        batch_rows: Any,
+        carried: list[keras.Variable],
+        batch_rows: int | tf.Tensor,
         is_part: bool,
-        data: Any,
-        rows: Any,
-        state: dict[int, Any],
-    ) -> tuple[Sums, dict[int, Any]]:
+        data: Nest,
+        rows: int | tf.Tensor,
+        state: dict[int, tf.Tensor],
+    ) -> tuple[Sums, dict[int, tf.Tensor]]:
         model, (x, y, sample_weight) = self._model, data
         terms: list[loss_weight.Term] = []
         regularized = [v for v in model.trainable_weights if v.regularizer is not None]
@@ -109,7 +113,7 @@ class TrainStep:
 
     def _refuse_if_inexact(self, terms: list[loss_weight.Term], added_losses: int) -> None:
         window = rule_of(self._model).gradient_accumulation_steps
-        if not (self._micro_batch_size or window or _replicas() > 1):
+        if not (self._micro_batch_size or window or backend.replica_count() > 1):
             return
         if reason := loss_weight.objection(self._model, terms, added_losses):
             raise ValueError(
@@ -119,10 +123,14 @@ class TrainStep:
             )
 
     def _as_mean(
-        self, total: tf.Tensor, terms: list[loss_weight.Term], rows: Any, batch_rows: Any
+        self,
+        total: tf.Tensor,
+        terms: list[loss_weight.Term],
+        rows: int | tf.Tensor,
+        batch_rows: int | tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """What to differentiate, what to report, and the weight by which both are averaged."""
-        replicas = _replicas()
+        replicas = backend.replica_count()
         if not loss_weight.is_sum(terms):
             # Keras has divided each mean by the number of replicas.
             losses = [
@@ -139,7 +147,12 @@ class TrainStep:
         return reported + summed * pieces * (window - 1), tf.stack(losses), weight
 
     def _record(
-        self, sums: Sums, state: dict[int, Any], carried: list[Any], trackers: list[Any], first: Any
+        self,
+        sums: Sums,
+        state: dict[int, tf.Tensor],
+        carried: list[keras.Variable],
+        trackers: list[keras.metrics.Mean],
+        first: tf.Tensor,
     ) -> None:
         """Updates the metrics and the moving statistics, unless the batch is not finite."""
         rows = tf.cast(scan.length(first, allow_empty=True), tf.float64)
@@ -149,7 +162,7 @@ class TrainStep:
         ) & (rows > 0)
         counts = tf.stack([sums.weight, rows, tf.cast(spoiled, tf.float64)])
         totals = tf.concat([counts, sums.losses], 0)
-        if _replicas() > 1:
+        if backend.replica_count() > 1:
             totals = tf.distribute.get_replica_context().all_reduce("SUM", totals)
         weight, all_rows, spoiled, *losses = tf.unstack(totals)
         finite = tf.reduce_all(tf.math.is_finite(totals)) & (spoiled == 0)
@@ -160,10 +173,10 @@ class TrainStep:
             )
         for tracker, loss in zip(trackers, losses):
             # Keras weights an output's loss by the batch size only where a trace knows it.
-            count = all_rows / _replicas() if tracker is trackers[0] else first.shape[0] or 1
+            count = (
+                all_rows / backend.replica_count()
+                if tracker is trackers[0]
+                else first.shape[0] or 1
+            )
             mean = tf.where(finite, tf.math.divide_no_nan(loss, weight), 0)
             tracker.update_state(mean, sample_weight=tf.cast(finite, tf.float64) * count)
-
-
-def _replicas() -> int:
-    return tf.distribute.get_strategy().num_replicas_in_sync

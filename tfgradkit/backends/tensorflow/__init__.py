@@ -1,0 +1,42 @@
+"""The TensorFlow back end. The rest of the library uses only the names exported here."""
+
+from tfgradkit.backends.tensorflow import scan
+from tfgradkit.backends.tensorflow.arithmetic import new_plan
+from tfgradkit.backends.tensorflow.checkpoints import Checkpointed, foreign_children
+from tfgradkit.backends.tensorflow.gradients import (
+    as_given,
+    by_position,
+    describe,
+    describe_gradients,
+    is_sparse,
+    pack,
+    scaled,
+)
+from tfgradkit.backends.tensorflow.graphs import (
+    Host,
+    StepError,
+    eagerly,
+    inside_xla,
+    is_eager,
+    require,
+    unconverted,
+    when,
+    with_callers_autograph,
+)
+from tfgradkit.backends.tensorflow.replicas import Replicas, replica_count
+from tfgradkit.backends.tensorflow.rule import Rule
+from tfgradkit.backends.tensorflow.variables import (
+    Precise,
+    apply_change,
+    as_tensor,
+    assign,
+    assign_row,
+    first_copy,
+    has_value,
+    new_variable,
+    peek,
+    read,
+    rescale,
+    set_path,
+    steady_names,
+)

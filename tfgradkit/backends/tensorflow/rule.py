@@ -1,0 +1,255 @@
+"""How a decision reaches the weights: weight decay, and then the update rule."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import optimizers
+
+from tfgradkit import _keras
+from tfgradkit._types import Variable
+from tfgradkit.backends.tensorflow import kernels
+from tfgradkit.backends.tensorflow.gradients import as_native
+from tfgradkit.backends.tensorflow.graphs import inside_xla, is_eager, when
+from tfgradkit.backends.tensorflow.replicas import Replicas
+from tfgradkit.backends.tensorflow.standins import Cell, standing_in
+from tfgradkit.backends.tensorflow.variables import Precise, assign, read
+from tfgradkit.engine.gradient import Gradient, Part
+from tfgradkit.engine.guard import Decision
+from tfgradkit.engine.plan import Plan, Settings
+
+# These treat each element alone, so some rows of a weight will do as a weight.
+_ELEMENTWISE = {
+    "Adadelta", "Adagrad", "Adam", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD",
+    "ScheduleFreeAdamW",
+}  # fmt: skip
+
+
+class Rule:
+    def __init__(
+        self,
+        optimizer: keras.Optimizer,
+        plan: Plan,
+        replicas: Replicas,
+        weights: Mapping[int, Precise],
+        slots: Mapping[int | None, Mapping[str, keras.Variable]],
+    ) -> None:
+        """`slots` are by position and name; those under `None` are no one weight's."""
+        self._optimizer, self._plan, self._replicas = optimizer, plan, replicas
+        self._weights, self._slots = weights, slots
+        self._elementwise = any(kind.__name__ in _ELEMENTWISE for kind in type(optimizer).__mro__)
+        self._divides_by_rate = isinstance(optimizer, optimizers.Ftrl)  # Warm-up starts it at 0.
+        self.rate_in_effect: tf.Tensor | None = None  # What hooks get as `learning_rate`.
+
+    def apply(self, decisions: Sequence[Decision], has_hooks: bool) -> None:
+        """`has_hooks` says that a user's code takes part, which then runs as it does in Keras."""
+        moves = [
+            x.applied & (x.rate != 0) if self._divides_by_rate else x.applied for x in decisions
+        ]
+        kernel = None if has_hooks or inside_xla() else kernels.find(self._optimizer)
+        # An idling kernel spares a GPU the wait for the guard, unless it waits for ids anyway.
+        is_dense = not any(part.rows for part in decisions[0].gradient.parts)
+        idles = kernel and kernel.idle is not None and is_dense and not is_eager()
+        if has_hooks:
+            when(moves[0], lambda: self._through_hooks(decisions))
+        elif idles or inside_xla():
+            self._directly(decisions, kernel, moves)
+        else:
+            when(moves[0], lambda: self._directly(decisions, kernel, [None] * len(decisions)))
+
+    def _directly(
+        self,
+        decisions: Sequence[Decision],
+        kernel: kernels.Kernel | None,
+        gates: Sequence[tf.Tensor | None],
+    ) -> None:
+        """One of Keras's own rules. With a gate that is false, it changes nothing."""
+
+        def advance_shared_slots(decision: Decision, gate: tf.Tensor | None) -> None:
+            shared = list(self._slots[None].values())
+            with standing_in(shared, [gate] * len(shared)):
+                _keras.run_update_rule(self._optimizer, [], [], decision.rate)
+
+        if _keras.has_own_collective_step(self._optimizer):  # Nadam.
+            self._replicas.run(advance_shared_slots, decisions, gates)
+        self._replicas.each(self._step, decisions, [kernel] * len(gates), gates)
+
+    def _step(
+        self, decision: Decision, kernel: kernels.Kernel | None, gate: tf.Tensor | None
+    ) -> None:
+        gradient, update_step = _known_now(decision), self._optimizer.update_step
+        rates = _Rates(decision.rate if gate is None else tf.where(gate, decision.rate, 0))
+
+        @functools.cache
+        def fused(scale: float, dtype: tf.DType) -> Callable[..., object]:
+            assert kernel
+            return kernel.bind(dtype, rates.scaled(scale), decision.step, gate)
+
+        def update(position: int, part: Part) -> None:
+            weight, slots = self._weights[position], self._slots[position]
+            scale = part.group.settings.learning_rate_scale
+            rows = part.rows if part.rows and self._takes_rows(position) else None
+            grad = as_native(part.values if rows else part.dense(), weight.weight)
+            present, touched = _limits(gradient, position, part if rows is None else None)
+            fuses = kernel and grad.dtype.is_floating and slots.keys() >= set(kernel.slots.values())
+            whole = rows is None and present is None and touched is None
+            if whole and weight.target is not None and (fuses or gate is None):
+                target = weight.open()
+                self._decay(position, target, rates)
+                if fuses:
+                    fused(scale, grad.dtype)(target, slots, grad)
+                else:
+                    update_step(grad, target, rates.scaled(scale))
+                return weight.close()
+            gates = _gates(weight, slots, _both(gate, present), touched)
+            cell = Cell(weight.read(rows), gates[0], weight.weight)
+            with standing_in(list(slots.values()), gates[1:], rows):
+                self._decay(position, cell, rates)
+                update_step(grad, cell, rates.scaled(scale))
+            return weight.write(cell.tensor, rows)
+
+        for position, part in self._moving(gradient, gate).items():
+            self._plan.at(part.group, update, position, part)
+
+    def _through_hooks(self, decisions: Sequence[Decision]) -> None:
+        """Any rule: Keras's own hooks, on real variables and dense gradients."""
+        optimizer, replicas, settings = self._optimizer, self._replicas, self._plan.settings
+        rates = _Rates(decisions[0].rate)
+
+        def begin(decision: Decision) -> tuple[dict[int, tf.Tensor], list[tuple]]:
+            gradient, grads, to_undo = _known_now(decision), {}, []
+            for position, part in self._moving(gradient, None).items():
+                weight, slots = self._weights[position], self._slots[position]
+                grads[position], target = as_native(part.dense(), weight.weight), weight.open()
+                gates = _gates(weight, slots, *_limits(gradient, position, part))
+                pairs = zip([target, *slots.values()], gates)
+                to_undo += [(x, read(x), gate) for x, gate in pairs if gate is not None]
+                if settings[position].weight_decay is not None:
+                    self._decay(position, target, rates)
+            return grads, to_undo
+
+        def end(to_undo: list[tuple]) -> None:
+            for variable, before, gate in to_undo:
+                assign(variable, tf.where(gate, read(variable), before))
+            for position in targets:
+                self._weights[position].close()
+
+        def at_own_rate(grad: tf.Tensor, variable: Variable, rate: tf.Tensor) -> object:
+            return update_step(grad, variable, rate * scales[optimizer_key(variable)])
+
+        grads, to_undo = zip(*replicas.each(begin, decisions))
+        targets = {position: self._weights[position].target for position in grads[0]}
+        optimizer_key, update_step = _keras.variable_key, optimizer.update_step
+        scales = {optimizer_key(x): settings[i].learning_rate_scale for i, x in targets.items()}
+        for scale in dict.fromkeys(scales.values()):
+            alike = (scale, None)
+            decayed = [x for i, x in targets.items() if _decay_settings(settings[i]) == alike]
+            with self._at_rate(rates.scaled(scale)):
+                replicas.run(functools.partial(_keras.run_weight_decay, optimizer, decayed))
+        patches = {} if set(scales.values()) <= {1} else {"update_step": at_own_rate}
+        rule = functools.partial(_keras.run_update_rule, optimizer)
+        with self._at_rate(rates.scaled(1)), _keras.patched(optimizer, **patches):
+            variables = list(targets.values())
+            replicas.run(lambda own: rule(list(own.values()), variables, rates.scaled(1)), grads)
+        replicas.each(end, to_undo)
+
+    def _moving(self, gradient: Gradient, gate: tf.Tensor | None) -> dict[int, Part]:
+        parts = gradient.per_weight(gate)
+        if not self._divides_by_rate:
+            return parts
+        return {i: x for i, x in parts.items() if x.group.settings.learning_rate_scale}
+
+    def _decay(self, position: int, target: tf.Variable, rates: _Rates) -> None:
+        scale, decay = _decay_settings(self._plan.settings[position])
+        if decay is None and _keras.has_own_decay(self._optimizer):  # Muon.
+            with self._at_rate(rates.scaled(scale)):
+                _keras.run_weight_decay(self._optimizer, [target])
+        elif (decay := self._decay_of(position)) is not None:
+            target.assign_sub(target * rates.decay(decay, scale, target.dtype))
+
+    def _decay_of(self, position: int) -> float | tf.Tensor | None:
+        decay = self._plan.settings[position].weight_decay
+        if decay is None and self._optimizer.weight_decay is not None:
+            decays = _keras.decays(self._optimizer, self._weights[position].variable)
+            decay = self._optimizer.weight_decay if decays else None
+        return None if isinstance(decay, int | float) and not decay else decay
+
+    def _takes_rows(self, position: int) -> bool:
+        """Whether updating only a sparse gradient's rows gives the result asked for."""
+        rule = self._optimizer
+        if self._plan.settings[position].lazy:
+            return self._elementwise
+        plain_descent = isinstance(rule, optimizers.SGD) and not self._slots[position]
+        ignores_zeros = plain_descent or isinstance(rule, optimizers.Adagrad)
+        return ignores_zeros and self._decay_of(position) is None
+
+    @contextlib.contextmanager
+    def _at_rate(self, rate: tf.Tensor) -> Iterator[None]:
+        self.rate_in_effect = rate
+        try:
+            yield
+        finally:
+            self.rate_in_effect = None
+
+
+class _Rates:
+    """The numbers that follow from one update's rate, each computed once."""
+
+    def __init__(self, rate: tf.Tensor) -> None:
+        self._known: dict[object, tf.Tensor] = {1: rate}
+
+    def scaled(self, scale: float) -> tf.Tensor:
+        if scale not in self._known:
+            self._known[scale] = self._known[1] * scale
+        return self._known[scale]
+
+    def decay(self, decay: float | tf.Tensor, scale: float, dtype: tf.DType) -> tf.Tensor:
+        if (key := (id(decay), scale, dtype)) not in self._known:
+            rate = tf.cast(self.scaled(scale), dtype)
+            self._known[key] = kernels.as_number(decay, dtype) * rate
+        return self._known[key]
+
+
+def _decay_settings(settings: Settings) -> tuple[float, float | None]:
+    return settings.learning_rate_scale, settings.weight_decay
+
+
+def _known_now(decision: Decision) -> Gradient:
+    """The clipped gradient; eagerly, with nothing left to find out about which weights have one."""
+    gradient = decision.clipped
+    assert gradient
+    if gradient.earlier is None or not is_eager():
+        return gradient
+    return gradient.but(given=np.asarray(gradient.present), earlier=None)
+
+
+def _limits(
+    gradient: Gradient, position: int, densified: Part | None
+) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+    """Whether a weight may change, and which of its rows; `None` where nothing forbids it."""
+    has = gradient.has(position)
+    lazy_rows = densified and densified.group.settings.lazy and densified.rows
+    touched = lazy_rows.mask() if lazy_rows else gradient.touched.get(position)
+    return None if has is True else has, touched
+
+
+def _gates(
+    weight: Precise,
+    slots: Mapping[str, keras.Variable],
+    gate: tf.Tensor | None,
+    touched: tf.Tensor | None,
+) -> list[tf.Tensor | None]:
+    """A gate for the weight, and then for each slot. Only those of its shape have its rows."""
+    shape, by_row = weight.variable.shape, gate
+    if touched is not None:
+        by_row = _both(gate, tf.reshape(touched, [-1] + [1] * (len(shape) - 1)))
+    return [by_row, *(by_row if slot.shape == shape else gate for slot in slots.values())]
+
+
+def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    return first if second is None else second if first is None else first & second

@@ -1,0 +1,186 @@
+"""The one form of a gradient inside the library."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from keras import ops
+
+from tfgradkit._types import Array
+from tfgradkit.engine.norms import Axes, p_norm
+from tfgradkit.engine.plan import Group, Plan
+
+_TINY = 2.0**-100
+
+
+class Rows(Protocol):
+    """Distinct rows of a table."""
+
+    def read(self, table: Array) -> Array: ...
+    def write(self, table: Array, values: Array) -> None: ...
+    def dense(self, values: Array) -> Array: ...
+    def mask(self) -> Array: ...
+
+
+class Part(NamedTuple):
+    """A group's gradient; with `rows`, only those rows of a lone table's."""
+
+    group: Group
+    values: Array
+    rows: Rows | None = None
+
+    def dense(self) -> Array:
+        return self.values if self.rows is None else self.rows.dense(self.values)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gradient:
+    """The gradient of a mean loss over `count` examples: `parts` times `factor`.
+
+    Scaling changes only the factor, so unscaling, clipping and the guard share one multiplication.
+    """
+
+    plan: Plan
+    parts: list[Part]  # For the groups that have a gradient.
+    given: np.ndarray  # Per weight: whether it is known now to have one.
+    earlier: Array | None = None  # Per weight: whether an earlier piece of the window gave it one.
+    count: float | Array = 1.0
+    factor: float | Array = 1.0  # One number, or one per weight.
+    # By position, the rows that were used of lazy tables whose gradient is held densely.
+    touched: Mapping[int, Array] = dataclasses.field(default_factory=dict)
+    pieces: Array | None = None  # Of the pieces that went into it: their number, Σn and Σn‖g‖².
+    selected: np.ndarray | None = None  # The weights that a clipper is to see; by default all.
+    vetoed: Array | None = None  # Whether a clipper wants the update skipped.
+    known_norms: Array | None = None
+
+    def but(self, **changes: Any) -> Gradient:
+        """A copy with `changes`, which keeps the norms unless they change the values."""
+        keeps = changes.keys().isdisjoint(("parts", "factor"))
+        known = vars(self).get("norms", self.known_norms) if keeps else None
+        return dataclasses.replace(self, **{"known_norms": known, **changes})
+
+    @property
+    def present(self) -> np.ndarray | Array:
+        return self.given if self.earlier is None else self.earlier | self.given
+
+    def if_present(self, condition: Array) -> Array:
+        """`condition`, and false for the weights that have no gradient."""
+        return condition if self.given.all() else condition & self.present
+
+    def has(self, position: int) -> bool | Array:
+        """Whether a weight has a gradient."""
+        index = self.plan.index[position]
+        return bool(self.given[index]) or (self.earlier is not None and self.earlier[index])
+
+    def number(self, value: float | Array) -> Array:
+        """`value` in the dtype of the norms."""
+        return ops.convert_to_tensor(value, self.plan.arithmetic.wide)
+
+    @functools.cached_property
+    def norms(self) -> Array:
+        """Each weight's 2-norm. It is not finite if any of the weight's entries is not."""
+        if self.known_norms is not None:
+            return self.known_norms
+        arithmetic = self.plan.arithmetic
+        if not arithmetic.branches_on_numbers:
+            return self._times_factor(self._per_weight(arithmetic.norm))
+        halves = self._per_weight(arithmetic.half_squares)
+        vanished = self.if_present(halves < 1e-24)
+        measured = ops.cond(
+            ops.any(vanished | ~ops.isfinite(halves)),
+            lambda: self._per_weight(arithmetic.norm),
+            lambda: ops.sqrt(halves + halves),
+        )
+        return self._times_factor(measured)
+
+    def p_norms(self, p: float) -> Array:
+        if p == 2:
+            return self.norms
+        wide = self.plan.arithmetic.wide
+        return self._times_factor(self._per_weight(lambda x, axes: p_norm(x, p, axes, wide)))
+
+    def norm(self, p: float = 2) -> Array:
+        """One p-norm over all the selected weights."""
+        each = self.p_norms(p)
+        each = each if self.selected is None else ops.where(self.selected, each, 0)
+        arithmetic = self.plan.arithmetic
+        return arithmetic.norm(each, None) if p == 2 else p_norm(each, p, None, each.dtype)
+
+    def scaled(self, factor: Array) -> Gradient:
+        """The selected weights' gradients times `factor`: one number, or one per weight."""
+        factor = factor if self.selected is None else ops.where(self.selected, factor, 1)
+        return self.but(factor=self._times_factor(factor), known_norms=self.norms * factor)
+
+    def map(self, change: Callable[[Part], Part]) -> Gradient:
+        """The gradient with `change(part)` in place of each selected part."""
+        settled = self.settled()
+        parts = [
+            self.plan.at(x.group, change, x) if self.selects(x.group) else x for x in settled.parts
+        ]
+        return settled.but(parts=parts)
+
+    def selects(self, group: Group) -> bool:
+        return self.selected is None or bool(self.selected[group.span.start])
+
+    def settled(self, gate: Array | None = None) -> Gradient:
+        """The same gradient with a factor of 1; or zeros, even for NaNs, if `gate` is false."""
+        values, factor = [part.values for part in self.parts], self.factor
+        if gate is None and _is_one(factor):
+            return self
+        if not isinstance(factor, float | np.ndarray):
+            # A clipper's factor can be too small for float32, and then takes two steps.
+            tiny = factor < _TINY
+            if self.plan.arithmetic.branches_on_gradients:
+                shrink = functools.partial(self._shrunk, tiny)
+                unchanged = functools.partial(tuple, (values, factor))
+                values, factor = ops.cond(
+                    ops.any(tiny) if len(tiny.shape) else tiny, shrink, unchanged
+                )
+            else:
+                values, factor = self._shrunk(tiny)
+        if gate is None:
+            values = self._multiply(values, factor, operator.mul)
+        else:
+            factor = ops.where(gate, self.number(factor), 0)
+            values = self._multiply(values, factor, self.plan.arithmetic.gated)
+        parts = [part._replace(values=x) for part, x in zip(self.parts, values)]
+        known = vars(self).get("norms", self.known_norms) if gate is None else None
+        return self.but(parts=parts, factor=1.0, known_norms=known)
+
+    def per_weight(self, gate: Array | None = None) -> dict[int, Part]:
+        """The settled gradient of each weight that may have one, by position and in that order."""
+        found = {}
+        for part in self.settled(gate).parts:
+            group = part.group
+            members = zip(group.positions, group.unstack(part.values), self.given[group.span])
+            for position, values, given in members:
+                if given or self.earlier is not None:
+                    found[position] = Part(group, values, part.rows)
+        return dict(sorted(found.items()))
+
+    def _shrunk(self, tiny: Array) -> tuple[list[Array], Array]:
+        first = ops.where(tiny, self.number(_TINY), 1)
+        values = self._multiply([part.values for part in self.parts], first, operator.mul)
+        return values, self.factor / first
+
+    def _multiply(
+        self, values: list[Array], factor: Array, times: Callable[[Array, Array], Array]
+    ) -> list[Array]:
+        plan, factors = self.plan, self.plan.split(factor)
+        return [plan.at(p.group, times, x, factors[p.group]) for p, x in zip(self.parts, values)]
+
+    def _per_weight(self, reduce: Callable[[Array, Axes], Array]) -> Array:
+        plan = self.plan
+        return plan.join({g: plan.at(g, reduce, values, g.axes) for g, values, _ in self.parts})
+
+    def _times_factor(self, numbers: Array) -> Array:
+        return numbers if _is_one(self.factor) else numbers * self.number(self.factor)
+
+
+def _is_one(factor: float | Array) -> bool:
+    return isinstance(factor, float | np.ndarray) and bool(np.all(factor == 1))

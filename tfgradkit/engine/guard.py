@@ -1,0 +1,110 @@
+"""Deciding on an update: clip it, and skip it unless it is sound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from keras import ops
+
+from tfgradkit._types import Array
+from tfgradkit.engine.gradient import Gradient
+from tfgradkit.engine.plan import Plan
+
+History: TypeAlias = dict[str, Array]
+ReadWeight: TypeAlias = Callable[[int], Array]  # From its position.
+
+
+class Transform(Protocol):
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]: ...
+
+
+class Decision(NamedTuple):
+    """One update, applied or not. One of count 0 is neither applied nor skipped."""
+
+    gradient: Gradient  # Whole, unscaled, and not yet clipped.
+    clipped: Gradient | None  # `None` if the optimizer is a stock one.
+    applied: Array
+    skipped: Array
+    step: Array  # The updates applied before this one.
+    rate: Array
+
+    def faults(self) -> Array:
+        """Per weight: whether it caused a skip."""
+        not_finite = ~ops.isfinite(self.gradient.norms)
+        if self.clipped is None:
+            return not_finite
+        return ops.where(ops.any(not_finite), not_finite, ~_can_be_squared(self.clipped))
+
+
+class Observer(Protocol):
+    """Watches each update, on the first replica."""
+
+    wants_pieces: bool  # Measuring each piece costs a pass over it.
+
+    def bind(self, plan: Plan) -> None:
+        """Creates its variables, if it has none for `plan`. Runs eagerly."""
+
+    def observe(self, decision: Decision) -> None: ...
+
+
+def decide(
+    gradient: Gradient,
+    clippers: Sequence[tuple[Transform, np.ndarray | None]],
+    histories: Sequence[History],
+    weights: ReadWeight,
+    step: Array,
+    rate: Array,
+) -> tuple[Decision, list[History]]:
+    """Runs each clipper on the weights that it selects. A history moves only with an update."""
+    total = ops.sum(gradient.norms) + gradient.number(rate)
+    clipped, moved = gradient, []
+    for (clipper, selected), history in zip(clippers, histories):
+        clipped, history = clipper.transform(clipped.but(selected=selected), history, weights)
+        moved.append(history)
+    sound = ops.isfinite(total) & ops.all(_can_be_squared(clipped))
+    counts = None if isinstance(gradient.count, float) else gradient.count != 0
+    sound = sound if counts is None else sound & counts & ops.isfinite(gradient.count)
+    applied = sound if clipped.vetoed is None else sound & ~clipped.vetoed
+    skipped = ~applied if counts is None else ~applied & counts
+    decision = Decision(gradient, clipped.but(selected=None), applied, skipped, step, rate)
+    return decision, [keep_if(sound, new, old) for new, old in zip(moved, histories)]
+
+
+def unguarded(gradient: Gradient, step: Array, rate: Array) -> Decision:
+    """An update that no guard has judged: it counts if it is finite."""
+    finite = ops.all(ops.isfinite(gradient.norms))
+    return Decision(gradient, None, finite, ~finite, step, rate)
+
+
+def keep_if(condition: Array, new: History, old: History) -> History:
+    return {name: ops.where(condition, new[name], old[name]) for name in old}
+
+
+def _can_be_squared(gradient: Gradient) -> Array:
+    """Per weight; a rule such as Adam would turn any other gradient into a NaN."""
+    return gradient.norms <= gradient.plan.largest_norms
+
+
+class Status(NamedTuple):
+    """It changes only with a skip, so an ordinary step never touches it."""
+
+    streak: Array  # The skips in a row at `step`.
+    step: Array  # The updates applied before the latest skip.
+    owes_warning: Array  # These two wait for the host, which XLA cannot call.
+    owes_error: Array
+
+
+def count_skip(status: Status, decision: Decision, limit: int | None, routine: Array) -> Status:
+    """The status after `decision`. A `routine` skip is a loss scaler's, and owes no warning."""
+    streak = ops.where(status.step == decision.step, status.streak, 0) + 1
+    stalled = ops.convert_to_tensor(False) if limit is None else streak > limit
+    owed = [
+        ops.maximum(old, ops.cast(new, old.dtype))
+        for old, new in ((status.owes_warning, ~routine), (status.owes_error, stalled))
+    ]
+    after = Status(streak, decision.step, *owed)
+    return Status(*(ops.where(decision.skipped, new, old) for new, old in zip(after, status)))

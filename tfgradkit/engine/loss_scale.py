@@ -1,0 +1,25 @@
+"""Dynamic loss scaling."""
+
+from __future__ import annotations
+
+from keras import ops
+
+from tfgradkit._types import Array
+from tfgradkit.engine.guard import Decision
+
+# Gradients that never overflow would let the scale grow until its reciprocal was 0.
+_LARGEST_SCALE = 2.0**64
+
+
+def adjust(
+    scale: Array, streak: Array, decision: Decision, growth_steps: int, least: float
+) -> tuple[Array, Array]:
+    """Halves after a skip, and doubles after `growth_steps` updates in a row. A veto is neither."""
+    overflowed = decision.skipped
+    if decision.clipped is not None and decision.clipped.vetoed is not None:
+        overflowed = overflowed & ops.any(decision.faults())
+    streak = streak + ops.cast(decision.applied, streak.dtype)
+    grows = streak >= growth_steps
+    grown = ops.where(grows & (scale < _LARGEST_SCALE), scale * 2, scale)
+    scale = ops.where(overflowed, ops.maximum(scale / 2, least), grown)
+    return scale, ops.where(grows | overflowed, 0, streak)
