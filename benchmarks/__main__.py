@@ -14,6 +14,7 @@ from benchmarks.workloads import SETS
 TABLES = {
     "step": steps.with_statistics,
     "alone": steps.without_statistics,
+    "interfaces": steps.other_interfaces,
     "rules": steps.other_rules,
     "bandwidth": steps.bandwidth,
     "features": features.table,
@@ -22,6 +23,7 @@ TABLES = {
     "sparse": sparse.table,
     "data": data.table,
     "first": growth.first_calls,
+    "churn": growth.churn_table,
     "slices": growth.slices,
     "window": growth.window_bytes,
     "import": growth.import_time,

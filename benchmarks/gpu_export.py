@@ -13,7 +13,7 @@ import numpy as np
 import tfgradkit as gk
 from benchmarks.gpu_run import fingerprint, initial_value
 from benchmarks.workloads import SETS, TUNED, clipped, step
-from tfgradkit.core import cpu
+from tfgradkit.backends.tensorflow import arithmetic
 
 
 def export(folder, name, package):
@@ -49,7 +49,7 @@ def main():
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=TUNED)
     args = parser.parse_args()
-    cpu.is_the_device = lambda: False  # Export the program that a GPU would get.
+    arithmetic.is_cpu = lambda _: False  # Export the program that a GPU would get.
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sets:
         for package in (gk, keras):

@@ -1,27 +1,29 @@
 """First calls, peak memory and imports, each in a process of its own, and ten times the tensors."""
 
+import gc
 import os
 import subprocess
 import sys
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import tfgradkit as gk
-from benchmarks.timing import in_new_process, once, peak_megabytes, race, show
-from benchmarks.workloads import SETS, clipped, step
+from benchmarks.timing import in_new_process, once, peak_megabytes, race, resident_megabytes, show
+from benchmarks.workloads import SETS, TUNED, clipped, dense_stack, step
 
 IMPORT = (
     "import time, keras; t = time.perf_counter(); import tfgradkit; print(time.perf_counter() - t)"
 )
 
 
-def one_step(name, package, interface):
+def one_step(name, package):
     """Seconds to build and first call, milliseconds a step, and peak megabytes."""
     shapes, made, first = SETS[name](), [], []
 
     def start():
-        made.append(step(shapes, clipped(globals()[package]), statistics=True, interface=interface))
+        made.append(step(shapes, clipped(globals()[package]), statistics=True))
         first.append(once(made[0]))
         made[0](), made[0]()
 
@@ -29,28 +31,60 @@ def one_step(name, package, interface):
     return first[0], race({"step": made[0]})["step"], peak
 
 
-def first_calls(sets=("narrow", "wide")):
+def first_calls(sets=(*TUNED, "DenseNet121", "250 shapes", "narrow × 10")):
     rows = []
     for name in sets:
-        for label, *who in (
-            ("gk", "gk", "function"),
-            ("stock, XLA", "keras", "xla"),
-            ("stock", "keras", "function"),
-        ):
-            rows.append([name, label, *in_new_process(__name__, "one_step", name, *who)])
-        if name == "narrow":
-            rows.append(
-                [
-                    "narrow × 10",
-                    "gk",
-                    *in_new_process(__name__, "one_step", "narrow × 10", "gk", "function"),
-                ]
-            )
+        ours = in_new_process(__name__, "one_step", name, "gk")
+        ratios = ["", ""]
+        if name != "narrow × 10":  # Stock Keras would take minutes.
+            stock = in_new_process(__name__, "one_step", name, "keras")
+            ratios = [f"{ours[i] / stock[i]:.2f}×" for i in (0, 2)]
+        rows.append([name, *ours, *ratios])
     show(
         "Clip, Adam and statistics: first call and memory, weights and gradients included",
-        ["weights", "optimizer", "first call, s", "step, ms", "peak MB"],
+        ["weights", "first call, s", "step, ms", "peak MB", "of stock's time", "of its memory"],
         rows,
     )
+
+
+def churn(package, what, times=1000):
+    """Milliseconds a step and the megabytes that `times` of them add, after a hundred."""
+    optimizers, random = globals()[package].optimizers, np.random.default_rng(0)
+    weights = [keras.Variable("ones", shape) for shape in dense_stack(200, 200, 10)]
+    grads, adam = [tf.ones(weight.shape) for weight in weights], optimizers.Adam()
+    tables, adagrad = [keras.Variable("ones", (20_000, 16)) for _ in range(8)], optimizers.Adagrad()
+
+    def change_setting():
+        adam.beta_1 = random.uniform(0.5, 0.9)
+        adam.apply(grads, weights)
+
+    @tf.function(input_signature=[tf.TensorSpec([8], tf.int32)])
+    def look_up(counts):
+        ids = [tf.random.uniform([n], 0, 20_000, tf.int32) for n in tf.unstack(counts)]
+        rows = [tf.IndexedSlices(tf.ones([len(x), 16]), x, tf.constant([20_000, 16])) for x in ids]
+        adagrad.apply(rows, tables)
+
+    run = {
+        "a new optimizer": lambda: optimizers.Adam().apply(grads, weights),
+        "a changed setting": change_setting,
+        "20 to 300 ids in 8 tables": lambda: look_up(random.integers(20, 300, 8, "int32")),
+    }[what]
+
+    def repeat(count):
+        seconds = [once(run) for _ in range(count)]
+        gc.collect()
+        return 1e3 * float(np.median(seconds)), resident_megabytes()
+
+    before, (milliseconds, after) = repeat(100)[1], repeat(times)
+    return milliseconds, after - before
+
+
+def churn_table():
+    rows = []
+    for what in ("a new optimizer", "a changed setting", "20 to 300 ids in 8 tables"):
+        ours, stock = (in_new_process(__name__, "churn", x, what) for x in ("gk", "keras"))
+        rows.append([what, ours[0], f"{stock[0] / ours[0]:.2f}×", ours[1], stock[1]])
+    show("A thousand steps, each with", ["what", "ms", "stock", "MB added", "by stock"], rows)
 
 
 def import_time():

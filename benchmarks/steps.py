@@ -93,6 +93,40 @@ def without_statistics(sets=TUNED):
     )
 
 
+class KernelsAlone:
+    """The least that a step on fused kernels can cost: no clip, no guard and no statistics."""
+
+    def build(self, weights):
+        self.slots = [[tf.Variable(tf.zeros(x.shape)) for _ in range(2)] for x in weights]
+
+    def apply(self, grads, weights):
+        numbers = dict.fromkeys(["beta1", "beta2", "beta1_power", "beta2_power", "epsilon"], 0.9)
+        for grad, weight, (m, v) in zip(grads, weights, self.slots):
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=m.handle, v=v.handle, grad=grad, lr=1e-4, **numbers
+            )
+
+
+def other_interfaces(sets=TUNED):
+    rows = []
+    for name in sets:
+        shapes, row = SETS[name](), [name]
+        for interface in ("eager", "xla"):
+            steps = (
+                step(shapes, clipped(x), statistics=True, interface=interface) for x in (gk, keras)
+            )
+            row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
+        stock = step(shapes, clipped(keras), statistics=True)
+        rows.append(
+            [*row, against(race({"gk": step(shapes, KernelsAlone), "stock": stock}), "stock")]
+        )
+    show(
+        "Global clip, guard, Adam and statistics, against stock through the same interface",
+        ["weights", "eager", "XLA", "tf.function, Adam's kernels alone"],
+        rows,
+    )
+
+
 def other_rules(sets=("autoencoder",)):
     rows = []
     for rule in ("SGD", "AdamW", "RMSprop", "Lion", "Lamb", "Adafactor"):

@@ -41,18 +41,19 @@ def in_new_process(module, function, *arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def resident_megabytes(key="VmRSS"):
+    """Linux only."""
+    with open("/proc/self/status") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
+
+
 def peak_megabytes(function):
-    """How far resident memory rises during `function`. Linux only."""
-
-    def status(key):
-        with open("/proc/self/status") as file:
-            return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
-
+    """How far resident memory rises during `function`."""
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
-    before = status("VmRSS")
+    before = resident_megabytes()
     function()
-    return status("VmHWM") - before
+    return resident_megabytes("VmHWM") - before
 
 
 def against(times, peer, ours="gk"):

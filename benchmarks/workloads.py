@@ -30,6 +30,8 @@ SETS = {
     "wide": lambda: transformer(512, 6),
     "ResNet50": lambda: application("ResNet50"),
     "MobileNetV3": lambda: application("MobileNetV3Large"),
+    "DenseNet121": lambda: application("DenseNet121"),
+    "250 shapes": lambda: [(rows, 32) for rows in range(1, 251)],
     "narrow × 10": lambda: transformer(64, 240),
 }
 TUNED = ["autoencoder", "narrow", "wide"]
