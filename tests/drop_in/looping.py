@@ -595,3 +595,51 @@ def a_second_build_and_an_empty_one(optimizers):
     optimizer.build(weights), descend(optimizer, weights), optimizer.build(weights)
     idle.build([]), idle.finalize_variable_values([])
     return [*descend(optimizer, weights), idle.built]
+
+
+@program
+def arguments_by_keyword(optimizers):
+    weights, adam, sgd = some_weights(), optimizers.Adam(learning_rate=0.1), optimizers.SGD()
+    adam.exclude_from_weight_decay(var_list=weights[:1], var_names=["bias"])
+    adam.build(var_list=weights), sgd.build(variables=weights)
+    adam.apply(grads=gradients(weights), trainable_variables=weights)
+    sgd.apply_gradients(grads_and_vars=zip(gradients(weights), weights))
+    sgd.set_weights(weights=[np.int64(7)]), sgd.finalize_variable_values(var_list=weights)
+    return [*weights, sgd.iterations, sgd.scale_loss(loss=2.0)]
+
+
+@program
+def lists_as_keras_layers_and_modules_give_them(optimizers):
+    module = tf.Module()
+    module.weights = some_weights(tf.Variable)
+    optimizer = optimizers.Adam(0.1, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay(module.trainable_variables[:1])
+    optimizer.build(module.trainable_variables)
+    return descend(optimizer, module.weights, wrap=tf.function)
+
+
+@program
+def a_trace_after_the_weights_were_replaced(optimizers):
+    model, optimizer = mlp(), optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5)
+    optimizer.build(model.trainable_weights)
+    model.set_weights(mlp(seed=1).get_weights())
+    descend(optimizer, model.trainable_weights, wrap=tf.function)
+    optimizer.finalize_variable_values(model.trainable_weights)
+    return model.weights
+
+
+@program
+def weights_that_are_empty_or_of_high_rank(optimizers):
+    weights = [
+        zeros(*shape) for shape in [(0, 2), *[(2,) * 7] * 2, *[(2,) * 8] * 2, *[(2,) * 5] * 2]
+    ]
+    return descend(optimizers.Adam(0.1, clipnorm=0.5), weights, wrap=tf.function)
+
+
+@program
+def inside_a_name_scope_and_a_summary_writer(optimizers):
+    with tf.name_scope("train"), tf.summary.create_file_writer("logs").as_default():
+        optimizer = optimizers.SGD(0.1, 0.5, name="outer_1")
+        weights = descend(optimizer, wrap=tf.function)
+        tf.summary.write("rate", optimizer.learning_rate, step=optimizer.iterations)
+    return weights

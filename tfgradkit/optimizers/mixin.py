@@ -53,19 +53,22 @@ class GradientMixin(keras.Optimizer):
         [-3.0, -4.0]
     """
 
-    # Private names have two underscores, so that they cannot clash with those of a user's rule.
     built: bool
+    # Private names have two underscores, so that they cannot clash with those of a user's rule.
     __building = False
     __stages: Stages = None  # type: ignore[assignment]
 
     def __init_subclass__(cls, **kwargs: object) -> None:
+        """Refuses code that would be skipped, and puts the pipeline's build around the rule's."""
         super().__init_subclass__(**kwargs)
         hooks.check_bases(cls, GradientMixin)
         if not hasattr(build := cls.build, "is_wrapped"):
 
             @functools.wraps(build)
-            def wrapped(self: GradientMixin, variables: Sequence[Variable]) -> None:
-                self.__build_around(functools.partial(build, self), list(variables))
+            def wrapped(self: GradientMixin, *args: Any, **kwargs: Any) -> None:
+                # Rules differ in what they call their first argument.
+                variables, *rest = args or [kwargs.pop(next(iter(kwargs)))]
+                self.__build_around(lambda own: build(self, own, *rest, **kwargs), list(variables))
 
             if "build" not in vars(cls):  # It must not pass for the class's own override.
                 wrapped.__module__ = __name__

@@ -140,12 +140,12 @@ class Rule:
                 self._weights[position].close()
 
         def at_own_rate(grad: tf.Tensor, variable: Variable, rate: tf.Tensor) -> object:
-            return update_step(grad, variable, rate * scales[optimizer_key(variable)])
+            return update_step(grad, variable, rate * scales[key(variable)])
 
         grads, to_undo = zip(*replicas.each(begin, decisions))
         targets = {position: self._weights[position].target for position in grads[0]}
-        optimizer_key, update_step = _keras.variable_key, optimizer.update_step
-        scales = {optimizer_key(x): settings[i].learning_rate_scale for i, x in targets.items()}
+        key, update_step = _keras.variable_key, optimizer.update_step
+        scales = {key(x): settings[i].learning_rate_scale for i, x in targets.items()}
         for scale in dict.fromkeys(scales.values()):
             alike = (scale, None)
             decayed = [x for i, x in targets.items() if _decay_settings(settings[i]) == alike]
