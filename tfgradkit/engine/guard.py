@@ -59,7 +59,7 @@ def decide(
     step: Array,
     rate: Array,
 ) -> tuple[Decision, list[History]]:
-    """Runs each clipper on the weights that it selects. A history moves only with an update."""
+    """Runs each clipper on the weights that it selects. Only a sound gradient enters a history."""
     total = ops.sum(gradient.norms) + gradient.number(rate)
     clipped, moved = gradient, []
     for (clipper, selected), history in zip(clippers, histories):

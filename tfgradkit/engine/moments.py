@@ -89,14 +89,12 @@ class Estimator:
         entering = 1.0 if self.decay is None else 1 - self.decay
         total = old.total + entering if self.decay is None else old.total * self.decay + entering
         share = arithmetic.gated(entering / total, gradient.number(counts))
-        keep, squares = (
-            1 - share,
-            arithmetic.gated(gradient.norms * gradient.norms, gradient.number(usable)),
-        )
+        keep, gate = 1 - share, gradient.number(usable)
+        squares = arithmetic.gated(gradient.norms * gradient.norms, gate)
 
         # In this unit, ‖g − μ‖² stays within float32.
         unit = unit_for(ops.sqrt(ops.sum(squares + old.mean_square + old.spread)))
-        inverses, rates = plan.split(gradient.number(usable) / unit), plan.split(share * unit)
+        inverses, rates = plan.split(gate / unit), plan.split(share * unit)
         changes: dict[Group, Shift | NewRows] = {}
 
         def shift(part: Part) -> Array:

@@ -109,7 +109,7 @@ class Plan:
         self.index = {position: index for index, position in enumerate(self.order)}
         self._lone = sum(not group.stacked for group in self.groups)
         self._dtypes = sorted({group.dtype for group in self.groups})
-        self._positions = {weight.key: position for position, weight in enumerate(weights)}
+        self.by_key = {weight.key: position for position, weight in enumerate(weights)}
         self.device = main_device(weights)
         largest = [np.finfo(weight.compute_dtype).max ** 0.5 for weight in weights]
         self.largest_norms = self.by_group(largest).astype(arithmetic.wide)  # That can be squared.
@@ -118,7 +118,7 @@ class Plan:
         return len(self.order)
 
     def position(self, variable: Variable) -> int:
-        position = self._positions.get(_keras.variable_key(variable))
+        position = self.by_key.get(_keras.variable_key(variable))
         if position is None:
             raise ValueError(
                 f"Unknown variable: {path_of(variable)!r}. Expected one of the "

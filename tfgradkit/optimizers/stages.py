@@ -37,11 +37,10 @@ class Stages:
         self._before = set(vars(optimizer))
         self.aliases: dict[Hashable, Hashable] = {}  # From a master copy's key to its weight's.
         self._owners: dict[int, tuple[int, str]] = {}  # From a slot's id to its position and name.
-        self._positions = {weight.key: position for position, weight in enumerate(weights)}
 
     def position(self, variable: Variable) -> int | None:
         key = _keras.variable_key(variable)
-        return self._positions.get(self.aliases.get(key, key))
+        return self.plan.by_key.get(self.aliases.get(key, key))
 
     def add_slot(
         self, make: Callable[[Variable], keras.Variable], like: Variable, name: str
@@ -139,7 +138,7 @@ class Stages:
     def decays(self, position: int) -> bool:
         """Exclusions that the program has set win over a file's, and those over a config's."""
         if not self._choices.decay_set_in_code and (saved := backend.peek(self.undecayed)).any():
-            return not self.plan.by_position(saved)[position]
+            return position not in self.plan.index or not saved[self.plan.index[position]]
         return self._choices.decays(self.plan.weights[position])
 
     def _copy_of(self, weight: Weight, name: str) -> keras.Variable:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import optimizers
 
 from tfgradkit import _keras
+from tfgradkit.backends.tensorflow.variables import exactly_as
 
 Number: TypeAlias = float | tf.Tensor
 
@@ -28,8 +29,8 @@ class Kernel(NamedTuple):
     def bind(
         self, dtype: tf.DType, rate: tf.Tensor, step: tf.Tensor, gate: tf.Tensor | None
     ) -> Callable[[tf.Variable, Mapping[str, keras.Variable], tf.Tensor], object]:
-        """The update of one weight, from its slots and its gradient. Without `gate`, it idles."""
-        numbers = {name: as_number(x, dtype) for name, x in self.numbers.items()}
+        """The update of one weight, from its slots and gradient. It idles if `gate` is false."""
+        numbers = {name: exactly_as(x, dtype) for name, x in self.numbers.items()}
         rate, is_descent = tf.cast(rate, dtype), self.op is tf.raw_ops.ResourceApplyGradientDescent
         for name in numbers:
             if name.endswith("_power") and name.startswith("beta"):
@@ -48,11 +49,6 @@ class Kernel(NamedTuple):
             return self.op(var=weight.handle, **handles, **gradient, **numbers, **self.flags)
 
         return update
-
-
-def as_number(value: Number, dtype: tf.DType) -> tf.Tensor:
-    """`tf.cast` alone would take a Python float through float32."""
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
 def find(rule: keras.Optimizer) -> Kernel | None:

@@ -18,7 +18,7 @@ from tfgradkit.backends.tensorflow.gradients import as_native
 from tfgradkit.backends.tensorflow.graphs import inside_xla, is_eager, when
 from tfgradkit.backends.tensorflow.replicas import Replicas
 from tfgradkit.backends.tensorflow.standins import Cell, standing_in
-from tfgradkit.backends.tensorflow.variables import Precise, assign, read
+from tfgradkit.backends.tensorflow.variables import Precise, assign, exactly_as, read
 from tfgradkit.engine.gradient import Gradient, Part
 from tfgradkit.engine.guard import Decision
 from tfgradkit.engine.plan import Plan, Settings
@@ -211,7 +211,7 @@ class _Rates:
     def decay(self, decay: float | tf.Tensor, scale: float, dtype: tf.DType) -> tf.Tensor:
         if (key := (id(decay), scale, dtype)) not in self._known:
             rate = tf.cast(self.scaled(scale), dtype)
-            self._known[key] = kernels.as_number(decay, dtype) * rate
+            self._known[key] = exactly_as(decay, dtype) * rate
         return self._known[key]
 
 

@@ -87,10 +87,15 @@ def as_tensor(value: Variable | tf.Tensor | float) -> tf.Tensor:
     return read(value) if isinstance(value, keras.Variable) else tf.convert_to_tensor(value)
 
 
+def exactly_as(value: float | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """`tf.cast` alone would take a Python float through float32."""
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+
 def assign(variable: Variable, value: tf.Tensor, rows: Rows | None = None) -> None:
     own = _keras.backing(variable)
     if not isinstance(value, tf.Tensor) or value.dtype != own.dtype:
-        value = tf.cast(tf.convert_to_tensor(value, dtype_hint=own.dtype), own.dtype)
+        value = exactly_as(value, own.dtype)
     own.assign(value, read_value=False) if rows is None else rows.write(own, value)
 
 
