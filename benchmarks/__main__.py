@@ -20,6 +20,7 @@ TABLES = {
     "features": features.table,
     "clippers": features.adaptive_cost,
     "fit": features.fit_with_callback,
+    "guard": features.guard_cost,
     "sparse": sparse.table,
     "data": data.table,
     "first": growth.first_calls,

@@ -1,5 +1,7 @@
 """Each feature through each interface, against the nearest thing in stock Keras."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -100,7 +102,7 @@ def adaptive_cost(sets=("autoencoder",)):
 
 
 def fit_with_callback():
-    """Epochs are timed within one `fit`, because with the callback each `fit` traces anew."""
+    """Epochs are timed within one `fit`, so that its start and its end do not count."""
 
     def seconds(model, *callbacks):
         marks = []
@@ -123,5 +125,40 @@ def fit_with_callback():
     show(
         "`fit` with clip, guard and callback, the autoencoder at batch 20",
         ["jit_compile", "ms a step", "plain stock Adam"],
+        rows,
+    )
+
+
+def guard_cost():
+    """The same model and twin, through the guarded train function and through Keras's own."""
+    rows = []
+    small = [
+        x for _ in range(4) for x in (keras.layers.Dense(64), keras.layers.BatchNormalization())
+    ]
+    for name, model, shape in (
+        (
+            "ResNet50",
+            keras.applications.ResNet50(weights=None, input_shape=(64, 64, 3)),
+            (8, 64, 64, 3),
+        ),
+        ("four small layers", keras.Sequential([keras.Input([64]), *small]), (32, 64)),
+    ):
+        batch = tf.random.normal(shape), tf.zeros(shape[0], tf.int32)
+        batches, row = iter(tf.data.Dataset.from_tensors(batch).repeat()), [name]
+        for jit in (False, True):
+            model.compile(
+                gk.optimizers.Adam(1e-6), "sparse_categorical_crossentropy", jit_compile=jit
+            )
+            functions = {}
+            make = keras.Model.make_train_function
+            for kind, own in (("bare", make.__wrapped__), ("guarded", make)):
+                own(model, True)
+                functions[kind] = functools.partial(model.train_function, batches)
+            times = race(functions)
+            row += [times["bare"], f"{times['guarded'] / times['bare'] - 1:+.1%}"]
+        rows.append(row)
+    show(
+        "What the guard around the model adds to a step",
+        ["model", "ms", "added", "XLA ms", "added"],
         rows,
     )

@@ -5,9 +5,11 @@ import inspect
 
 import keras
 import pytest
+import tensorflow as tf
 from keras.src.saving.saving_lib import H5IOStore
+from tensorflow.python.eager.context import context
 
-from tests.support import OLDEST_KERAS, ROOT, fit, mlp
+from tests.support import OLDEST_KERAS, ROOT, fit, mirrored, mlp
 from tfgradkit.optimizers import hooks
 
 OPTIMIZER = [
@@ -19,7 +21,8 @@ OPTIMIZER = [
 ]  # fmt: skip
 MODEL = [
     "_call_has_training_arg", "_compute_loss", "_symbolic_build", "_compile_loss", "_loss_tracker",
-    "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers",
+    "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers", "_layers", "_losses",
+    "_trainable",
 ]  # fmt: skip
 NAMES = {
     "optimizer": OPTIMIZER,
@@ -28,7 +31,9 @@ NAMES = {
     "compiled loss": ["_flat_losses"],
     "variable": ["_value", "_name", "_path"],
     "tf.Variable": ["_unique_id", "_serialize_to_tensors", "_copy_trackable_to_cpu"],
-    "store": ["_h5_entry_path"],
+    "store": ["_h5_entry_path", "_h5_entry_group"],
+    "mirrored variable": ["_get_on_device_or_primary"],
+    "context": ["_seed", "_rng"],
 }
 SOURCES = sorted((ROOT / "tfgradkit").rglob("*.py"))
 
@@ -39,6 +44,8 @@ def owners(tmp_path_factory):
     fit(model)
     store = H5IOStore(tmp_path_factory.mktemp("names") / "store.h5", mode="w")
     store.close()
+    with mirrored().scope():
+        shared = tf.Variable(0.0)
     return {
         "optimizer": model.optimizer,
         "model": model,
@@ -46,6 +53,8 @@ def owners(tmp_path_factory):
         "compiled loss": model._compile_loss,
         "variable": model.weights[0],
         "tf.Variable": model.weights[0].value,
+        "mirrored variable": shared,
+        "context": context(),
         "store": store,
     }
 
@@ -92,7 +101,10 @@ def test_the_list_is_complete_and_few_files_use_it():
     listed = {name for names in NAMES.values() for name in names}
     assert private_names(ROOT / "tfgradkit/_keras.py") - {"_replace"} <= listed
     for path in SOURCES:
-        if path.name not in ("_keras.py", "mixin.py", "hooks.py") and "backends" not in path.parts:
+        if (
+            path.name not in ("_keras.py", "mixin.py", "loss_scale.py", "hooks.py")
+            and "backends" not in path.parts
+        ):
             assert not private_names(path) & listed, path
             assert not any(
                 x in path.read_text() for x in ("keras.src", "tensorflow.python", "__internal__")
@@ -113,3 +125,4 @@ def test_there_are_at_most_ten_patches():
         if isinstance(node, ast.Call)
     ]
     assert 0 < calls.count("patch") + calls.count("patched") - 1 <= 10  # One calls the other.
+    assert calls.count("wrap_make_train_function") == calls.count("after_constructing") == 1

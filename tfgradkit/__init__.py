@@ -13,7 +13,7 @@ if keras.config.backend() != "tensorflow":
 from tfgradkit import clipping, datasets, optimizers, schedules
 from tfgradkit.optimizers import GradientMixin, WeightSpec
 from tfgradkit.stats import GradientStats, GradientStatsCallback
-from tfgradkit.training import LazyDict, prepare, sliced
+from tfgradkit.training import LazyDict, guard_state, prepare, sliced
 
 __all__ = [
     "GradientMixin",
@@ -23,6 +23,7 @@ __all__ = [
     "WeightSpec",
     "clipping",
     "datasets",
+    "guard_state",
     "optimizers",
     "prepare",
     "schedules",

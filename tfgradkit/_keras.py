@@ -49,6 +49,30 @@ def patched(target: object, **attributes: object) -> Iterator[None]:
         undo()
 
 
+def wrap_make_train_function(wrapper: Callable[..., object]) -> None:
+    """From now on, every model's calls `wrapper(original, model, force)`."""
+    original = keras.Model.make_train_function
+
+    @functools.wraps(original)
+    def make_train_function(self: keras.Model, force: bool = False) -> object:
+        return wrapper(original, self, force)
+
+    keras.Model.make_train_function = make_train_function
+
+
+def after_constructing(kind: type, hook: Callable[..., None]) -> None:
+    """From now on, `hook` gets each new instance of exactly that class."""
+    original = kind.__init__  # type: ignore[misc]
+
+    @functools.wraps(original)
+    def construct(self: object, *args: object, **kwargs: object) -> None:
+        original(self, *args, **kwargs)
+        if type(self) is kind:
+            hook(self)
+
+    kind.__init__ = construct  # type: ignore[misc]
+
+
 # Variables
 
 
@@ -78,6 +102,10 @@ def redirect(variable: keras.Variable, storage: Variable) -> None:
 
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
     return optimizer._iterations
+
+
+def rate_source(optimizer: keras.Optimizer) -> object:
+    return optimizer._learning_rate
 
 
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
@@ -183,6 +211,11 @@ def on_stock_scaler_skip(scaler: keras.Optimizer, hook: Hook) -> Callable[[], No
 # Saving
 
 
+def saved_name(store: object) -> str:
+    """The name of the object that was saved where `store` points, if the file has it."""
+    return getattr(getattr(store, "_h5_entry_group", None), "attrs", {}).get("name", "")
+
+
 def store_path(store: object) -> str | None:
     """Where in a Keras weights file `store` points; `None` for a plain mapping."""
     return getattr(store, "_h5_entry_path", None)
@@ -191,8 +224,48 @@ def store_path(store: object) -> str | None:
 # Models
 
 
-def forward(model: keras.Model, x: Nest) -> Nest:
-    return model(x, training=True) if model._call_has_training_arg else model(x)
+def is_constructed(layer: keras.Layer) -> bool:
+    return "_layers" in vars(layer)
+
+
+def has_training_mode(layer: keras.Layer) -> bool:
+    return layer._call_has_training_arg
+
+
+def has_stock_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is keras.Model.train_step
+
+
+def made_aside(
+    model: keras.Model, step: Callable[[Nest], Logs], make: Callable[..., object]
+) -> Callable[..., Logs]:
+    """The train function that `make` gives for `step`. The model keeps its own of both."""
+    own_step = {} if step == model.train_step else {"train_step": step}
+    with patched(model, train_function=None, **own_step):
+        make(model, True)
+        return model.train_function
+
+
+def forward(model: keras.Model, x: Nest, training: bool = True) -> Nest:
+    return model(x, training=training) if has_training_mode(model) else model(x)
+
+
+def added_losses(model: keras.Model) -> list[Array]:
+    """What the latest call gave to `add_loss`, activity regularizers included."""
+    return [loss for layer in all_layers(model) for loss in layer._losses]
+
+
+@contextlib.contextmanager
+def frozen(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Has `layers` behave as frozen ones. Their weights stay as trainable as they are."""
+    before = [layer._trainable for layer in layers]
+    try:
+        for layer in layers:
+            layer._trainable = False
+        yield
+    finally:
+        for layer, trainable in zip(layers, before):
+            layer._trainable = trainable
 
 
 def total_loss(model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest) -> Array:
@@ -236,16 +309,31 @@ def mask_of(tensor: Array) -> Array | None:
     return get_keras_mask(tensor)
 
 
-def replace_compiled_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
-    model.optimizer = optimizer
-    model._compile_config.config["optimizer"] = optimizer
+def save_with_compiled_optimizer(model: keras.Model) -> None:
+    """Keras's config leaves out the loss scaler that `compile` adds, and may not add it again."""
+    if config := getattr(model, "_compile_config", None):
+        config.config["optimizer"] = model.optimizer
 
 
-def wrap_epoch_logs(
-    model: keras.Model, wrapper: Callable[[Callable[[Logs], Logs], Logs], Logs]
-) -> Callable[[], None]:
-    """Has `wrapper(original, logs)` turn the last batch's logs into the epoch's."""
-    if "_get_metrics_result_or_logs" in vars(model):  # A second callback needs no second wrapper.
-        return lambda: None
-    original = model._get_metrics_result_or_logs
-    return patch(model, _get_metrics_result_or_logs=lambda logs: wrapper(original, logs))
+class EpochEnd:
+    """Takes the place of the method that `fit` calls between an epoch's steps and its callbacks."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.of_keras = model._get_metrics_result_or_logs
+        self.once: Callable[[], None] | None = None
+        self.added_keys: Callable[[Logs], Logs] = lambda logs: {}
+
+    def __call__(self, logs: Logs) -> Logs:
+        action, self.once = self.once, None
+        if action:
+            action()
+        # Keras sums an epoch's metrics over replicas only if the logs hold nothing else.
+        if isinstance(logs, dict) and (added := self.added_keys(logs)):
+            return {**self.of_keras({k: x for k, x in logs.items() if k not in added}), **added}
+        return self.of_keras(logs)
+
+
+def at_epoch_end(model: keras.Model) -> EpochEnd:
+    if not isinstance(model._get_metrics_result_or_logs, EpochEnd):
+        patch(model, _get_metrics_result_or_logs=EpochEnd(model))
+    return model._get_metrics_result_or_logs

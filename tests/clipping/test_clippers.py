@@ -201,3 +201,21 @@ def test_what_a_users_clipper_makes_of_an_absent_gradient_is_ignored():
     for _ in range(2):
         optimizer.apply([1.0, None], weights)
     close(weights, [49.5, 1000])
+
+
+class Summing(gk.clipping.Clipper):
+    """Gives the sum of the gradients so far."""
+
+    def initial_state(self):
+        return {"sum": np.float32(0)}
+
+    def clip(self, grads, variables):
+        return [self.state["sum"].assign_add(grads[0])]
+
+
+@pytest.mark.parametrize("make", [gk.clipping.AutoClip, Summing])
+def test_optimizers_that_share_a_clipper_each_have_their_own_history(make):
+    clip, weights = make(), [tf.Variable(0.0), tf.Variable(0.0)]
+    for weight, grad in zip(weights, (0.01, 100.0)):
+        gk.optimizers.SGD(1.0, clip=clip).apply([grad], [weight])
+    close(weights, [-0.01, -100])

@@ -1,6 +1,7 @@
 import gzip
 import io
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -218,3 +219,56 @@ def test_the_real_files(data_folder):
     )
     assert [len(x) for x in shuffled] == [23_000, 1345, 8070]
     close(shuffled.train[:4], ordered.train[[17795, 4791, 14296, 974]], 0)
+
+
+def test_an_amat_file_cut_at_a_line_end_is_told_by_the_files_beside_it(tmp_path):
+    (amat(tmp_path) / "binarized_mnist_test.amat").write_text(("0 " * 784 + "\n") * 10_000)
+    with pytest.raises(ValueError, match="train.amat is cut off: it has 50 rows.*50,000"):
+        mnist_arrays(binarization="static", path=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        np.arange(1400) % 50,
+        np.arange(1400)[:, None] % 50,
+        np.full((50, 1400), np.nan),
+        np.zeros((50, 1400)),
+    ],
+    ids=["a row of indices", "a column", "NaN", "none"],
+)
+def test_omniglot_labels_that_are_not_one_hot_are_refused(target, drawings):
+    file = drawings[0] / "any name.mat"
+    arrays = {k: x for k, x in scipy.io.loadmat(file).items() if k[0] != "_"}
+    scipy.io.savemat(file, arrays | {"target": target})
+    with pytest.raises(ValueError, match="any name.mat.*labels.*not one-hot"):
+        load_omniglot(path=file, labels=True)
+
+
+@pytest.mark.parametrize("label", [np.nan, np.inf, 0.5, 2.0**31])
+def test_labels_that_are_not_whole_numbers_are_refused(label, tmp_path):
+    arrays = {"x_train": TRAIN, "y_train": [label] * 60, "x_test": TEST, "y_test": range(10)}
+    np.savez(tmp_path / "mnist.npz", **arrays)
+    with pytest.raises(ValueError, match="mnist.npz.*whole numbers"):
+        load_mnist(path=tmp_path, labels=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "cause"),
+    [
+        ("train_xs.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 2**28), "claims a header"),
+        ("binarized_mnist_train.amat", b"", "line 1 is far too long"),
+    ],
+    ids=["npy", "amat"],
+)
+def test_a_file_that_unpacks_to_a_huge_header_or_line_takes_no_memory(name, start, cause, tmp_path):
+    (amat(tmp_path) if "amat" in name else npy(tmp_path, np.rint)).joinpath(name).write_bytes(
+        gzip.compress(start) + gzip.compress(b"0 " * 2**19) * 256
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+            mnist_arrays(binarization="static", path=tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()

@@ -161,3 +161,38 @@ def a_summary_and_an_export_after_training(optimizers):
 def a_window_left_open(optimizers):
     fit(model := mlp(optimizers.SGD(0.1, gradient_accumulation_steps=3)))
     return model.weights
+
+
+@differs("a NaN or infinity in moving statistics, in `fit`")
+def a_huge_input_before_normalization(optimizers):
+    model = keras.Sequential([keras.Input([1]), layers.BatchNormalization()])
+    model.compile(optimizers.SGD(), "mse")
+    model.train_on_batch(np.array([[1e20], [0.0]]), np.zeros(2))
+    return model.non_trainable_weights
+
+
+@differs("Keras's loss scaler")
+def a_loss_scale_that_grows_within_a_window(optimizers):
+    scaler = keras.optimizers.LossScaleOptimizer(
+        optimizers.SGD(gradient_accumulation_steps=2), 4.0, 1
+    )
+    fit(mlp(scaler))
+    return [scaler.dynamic_scale]
+
+
+@differs("a setting changed after `fit` has traced its step")
+def another_momentum_in_the_second_fit(optimizers):
+    fit(model := mlp(optimizers.SGD(0.1, 0.9)))
+    model.optimizer.momentum = 0.1
+    fit(model)
+    return model.weights
+
+
+@differs("the average of a frozen weight")
+def a_layer_set_and_frozen_under_an_average(optimizers):
+    fit(model := mlp(optimizers.SGD(0.1, use_ema=True, ema_overwrite_frequency=2)))
+    model.layers[0].kernel.assign(np.ones((4, 4)))
+    model.layers[0].trainable = False
+    model.compile(model.optimizer, "mse")
+    fit(model)
+    return model.layers[0].weights

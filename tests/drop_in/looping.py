@@ -473,7 +473,7 @@ def the_number_of_variables(optimizers):
     return [len(optimizers.Adam().variables)]
 
 
-@differs("turning accumulation on or off, or `use_ema` on, after the build")
+@differs("turning accumulation on or off, or `use_ema` or momentum on, after the build")
 def accumulation_switched_off(optimizers):
     optimizer = optimizers.SGD(gradient_accumulation_steps=2)
     weights = descend(optimizer)

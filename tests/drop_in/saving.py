@@ -217,12 +217,36 @@ def weights_loaded_before_the_build(optimizers):
     return [second.optimizer.iterations]
 
 
-@differs("a `tf.train.Checkpoint` that names only the optimizer")
+@program
 def weights_through_their_optimizer(optimizers):
     optimizer = optimizers.SGD(0.1)
     checkpoint, weights = tf.train.Checkpoint(optimizer=optimizer), descend(optimizer)
     checkpoint.write("state"), descend(optimizer, weights), checkpoint.read("state")
     return weights
+
+
+class Listing(keras.Model):
+    """A checkpoint reaches the layers in a list only through the optimizer."""
+
+    def __init__(self, optimizers):
+        super().__init__()
+        self.hidden, self.head = [keras.layers.Dense(4)], keras.layers.Dense(1)
+        self(regression()[0]), self.compile(optimizers.Adam(0.1), "mse")
+
+    def call(self, x):
+        return self.head(self.hidden[0](x))
+
+
+@program
+def a_checkpoint_of_layers_in_a_list(optimizers):
+    results = []
+    for package in (optimizers, keras.optimizers):
+        fit(first := Listing(package))
+        path, second = tf.train.Checkpoint(model=first).write("state"), Listing(optimizers)
+        second.optimizer.build(second.trainable_weights)
+        tf.train.Checkpoint(model=second).read(path).assert_existing_objects_matched()
+        results += [*second.get_weights(), second.optimizer.iterations]
+    return results
 
 
 @differs("a twin's file, loaded into a stock optimizer")

@@ -34,8 +34,7 @@ def flat(gradient):
 
 
 def decide(gradient, *clippers, histories=None):
-    pairs = [(clipper, None) for clipper in clippers]
-    return guard.decide(gradient, pairs, histories or [{}] * len(pairs), None, ZERO, ONE)
+    return guard.decide(gradient, clippers, histories or [{}] * len(clippers), None, ZERO, ONE)
 
 
 @given(st.integers(0, 99), st.sampled_from([1e-30, 1e-3, 1, 1e20]))

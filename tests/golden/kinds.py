@@ -1,7 +1,8 @@
-"""Further kinds of saved state: `python -m tests.golden.kinds tests/golden/v2`, as for `make`."""
+"""Further kinds of saved state: `python -m tests.golden.kinds tests/golden/v3`, as for `make`."""
 
 import pickle
 import sys
+import tempfile
 
 import keras
 import numpy as np
@@ -71,7 +72,8 @@ def save(name, path):
     saved = KINDS[name]()
     if name.startswith("stock"):
         train(stock := model(keras.optimizers.Adam(0.1, gradient_accumulation_steps=2)), range(3))
-        stock.save_weights(path), saved.load_weights(path)
+        written = tf.train.Checkpoint(model=stock).write(f"{tempfile.mkdtemp()}/stock")
+        tf.train.Checkpoint(model=saved).read(written).expect_partial()
     else:
         train(saved, range(3))
     if name.endswith(".h5"):

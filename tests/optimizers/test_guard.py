@@ -74,7 +74,7 @@ def test_fit_raises_on_a_stall(jit, callback):
     x, y = regression()
     with pytest.raises(Stalled, match="kernel"):
         fit(model, x * NAN, y, epochs=3, callbacks=[gk.GradientStatsCallback()] * callback)
-    assert int(model.optimizer.skipped_steps) == (3 if not jit else 4 if callback else 12)
+    assert int(model.optimizer.skipped_steps) == (4 if jit else 3)
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -153,3 +153,30 @@ def test_the_programs_for_cpu_and_gpu_agree_on_large_tensors(on_cpu, monkeypatch
         step(*np.full((4, 512, 512), size))
     close(weights, [np.full((512, 512), -1.75)] * 4)
     close(stats.result()["grad_variance"], 5e37)
+
+
+class Spoiling(gk.clipping.Clipper):
+    def __init__(self, value):
+        super().__init__(include="broken")
+        self.value = value
+
+    def clip(self, grads, variables):
+        return [g * self.value for g in grads]
+
+
+@quiet
+@pytest.mark.parametrize("interface", INTERFACES)
+@pytest.mark.parametrize("value", [NAN, np.inf])
+def test_a_later_clipper_cannot_hide_what_an_earlier_one_spoiled(interface, value):
+    weights = [zeros(2, name="fine"), zeros(2, name="broken")]
+    optimizer = SGD(1.0, clip=[Spoiling(value), gk.clipping.ClipByValue(1.0)])
+    stepper(interface, optimizer, weights)([1, 1], [1, 1])
+    close(weights, [[0, 0], [0, 0]])
+    assert optimizer.last_skip == (0, ["broken"])
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_a_float16_weight_stops_at_its_largest_value(interface):
+    weight = zeros(2, dtype="float16")
+    stepper(interface, SGD(10.0), [weight])([6e4, -6e4])
+    close(weight, [-65504, 65504])

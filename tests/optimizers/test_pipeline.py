@@ -106,7 +106,7 @@ def test_clipping_runs_under_mixed_float16():
     model = mlp(SGD(1.0, clip=clipping.ClipByGlobalNorm(0.01)))
     before = model.get_weights()
     fit(model, batch_size=32)
-    assert type(model.optimizer) is keras.optimizers.LossScaleOptimizer
+    assert type(model.optimizer) is gk.optimizers.LossScaleOptimizer
     close(tf.linalg.global_norm([a - b for a, b in zip(before, model.get_weights())]), 0.01, 1e-3)
 
 

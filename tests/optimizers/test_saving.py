@@ -35,6 +35,15 @@ class Timid(keras.optimizers.Adam):
         super().update_step(gradient, variable, learning_rate / 2)
 
 
+class Bold(keras.optimizers.Adam):
+    def update_step(self, gradient, variable, learning_rate):
+        super().update_step(gradient, variable, learning_rate * 2)
+
+
+def twin_of(rule):
+    return type("Mine", (gk.GradientMixin, rule), {})()
+
+
 @pytest.fixture
 def h5(tmp_path):
     return tmp_path / "model.weights.h5"
@@ -43,6 +52,11 @@ def h5(tmp_path):
 def steps(model, count, start=0):
     for i in range(start, start + count):
         model.train_on_batch(X[i : i + 8], Y[i : i + 8])
+    return model
+
+
+def built(model):
+    model.optimizer.build(model.trainable_variables)
     return model
 
 
@@ -90,15 +104,14 @@ def test_a_stock_optimizers_file_continues_in_its_twin(name, h5):
     case = OPTIMIZERS[name]
     twin, stock = (mlp(kind(0.01, **case.shared)) for kind in classes(case.rule))
     steps(stock, 2).save_weights(h5)
-    twin.load_weights(h5)
+    built(twin).load_weights(h5)
     go_on_alike(stock, twin, 1e-3)
 
 
-@pytest.mark.parametrize("built", [False, True])
-def test_a_stock_file_with_an_open_window_continues(built, h5):
+def test_a_stock_file_with_an_open_window_continues(h5):
     twin, stock = (mlp(x.optimizers.Adam(0.01, gradient_accumulation_steps=3)) for x in (gk, keras))
     steps(stock, 8).save_weights(h5)
-    steps(twin, built).load_weights(h5)
+    steps(twin, 1).load_weights(h5)
     assert int(twin.optimizer.iterations) == 2
     go_on_alike(stock, twin, 1e-4)
 
@@ -119,27 +132,23 @@ def test_state_read_before_the_build_survives_another_save(h5):
     go_on_alike(model, last)
 
 
-WRAPPERS = {
-    "bare": lambda inner: inner,
-    "gk": lambda inner: Scaler(inner, 4.0),
-    "keras": lambda inner: keras.optimizers.LossScaleOptimizer(inner, 4.0),
-}
+def scaled(package, wanted):
+    optimizer = package.optimizers.Adam(0.1)
+    return mlp(keras.optimizers.LossScaleOptimizer(optimizer, 4.0) if wanted else optimizer)
 
 
-@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer 'loss_scale")
-@pytest.mark.parametrize("saved", WRAPPERS)
-@pytest.mark.parametrize("loaded", WRAPPERS)
+@pytest.mark.parametrize("how", ["h5", "checkpoint"])
+@pytest.mark.parametrize(("before", "after"), [(False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("package", [gk, keras], ids=["twin", "stock"])
-def test_a_loss_scaler_may_come_or_go(package, saved, loaded, h5):
-    if (package, saved) == (keras, "gk"):
-        saved = "keras"
-    first, second = (
-        mlp(WRAPPERS[saved](package.optimizers.Adam(0.1))),
-        mlp(WRAPPERS[loaded](Adam(0.1))),
-    )
-    steps(first, 2).save_weights(h5)
-    second.load_weights(h5)
+def test_a_loss_scaler_may_come_or_go(package, before, after, how, tmp_path):
+    first, second = steps(scaled(package, before), 3), scaled(gk, after)
+    if before:
+        first.optimizer.dynamic_scale.assign(16.0)
+    reloaded(first, how, tmp_path, lambda: built(second) if how == "h5" else second)
     go_on_alike(first, second, 1e-4)
+    assert int(second.optimizer.iterations) == 6
+    if after:
+        close(second.optimizer.dynamic_scale, 16 if before else 4)
 
 
 def test_a_mixed_float16_model_keeps_its_slots(tmp_path):
@@ -147,9 +156,8 @@ def test_a_mixed_float16_model_keeps_its_slots(tmp_path):
     model = steps(mlp(Adam(0.01)), 4)
     keras.config.set_dtype_policy("float32")
     loaded = reloaded(model, "keras", tmp_path, None)
-    inner = getattr(loaded.optimizer, "inner_optimizer", loaded.optimizer)
-    assert int(inner.iterations) > 0
-    close(inner.variables, model.optimizer.inner_optimizer.variables, 0)
+    assert int(loaded.optimizer.iterations) > 0
+    close(loaded.optimizer.variables, model.optimizer.variables, 0)
 
 
 @needs_multi_optimizer
@@ -216,7 +224,7 @@ def test_what_was_selected_is_saved_by_position(tmp_path):
             lambda: gk.optimizers.RMSprop(centered=True),
             "no place for '0.slot_momentum'",
         ),
-        (lambda: Adam(), lambda: type("Mine", (gk.GradientMixin, Timid), {})(), "not custom"),
+        (lambda: Adam(), lambda: twin_of(Timid), "not Timid"),
         (lambda: Adam(use_ema=True), lambda: Adam(), "no place for '0.average'"),
         (lambda: Adam(gradient_accumulation_steps=2), lambda: Adam(), "part-filled window"),
         (
@@ -224,20 +232,33 @@ def test_what_was_selected_is_saved_by_position(tmp_path):
             lambda: Adam(clip=gk.clipping.AutoClip(history=5)),
             "shape",
         ),
-        (lambda: keras.optimizers.Lion(), lambda: Adam(), "8 slots where 16"),
+        (lambda: keras.optimizers.Lion(name="own"), lambda: Adam(), "8 slots where 16"),
+        (lambda: keras.optimizers.Adamax(), lambda: Adam(), "Adamax rule, not Adam"),
+        (lambda: twin_of(Timid), lambda: twin_of(Bold), "Timid rule, not Bold"),
     ],
 )
-def test_state_that_does_not_fit_is_an_error_and_stays_one(saved, loaded, message, h5):
+def test_state_that_does_not_fit_is_an_error_or_a_fresh_start(saved, loaded, message, h5):
     steps(mlp(saved()), 1).save_weights(h5)
-    built, unbuilt = steps(mlp(loaded()), 1), mlp(loaded())
-    before = [v.numpy() for v in built.optimizer.variables]
+    trained, unbuilt, fresh = steps(mlp(loaded()), 1), mlp(loaded()), mlp()
+    before = [v.numpy() for v in trained.optimizer.variables]
     with pytest.raises(ValueError, match=f"{message}.*before `compile`"):
-        built.load_weights(h5)
-    close(built.optimizer.variables, before, 0)
-    unbuilt.load_weights(h5)
+        trained.load_weights(h5)
+    with pytest.warns(UserWarning, match=message):
+        trained.load_weights(h5, skip_mismatch=True)
+    close(trained.optimizer.variables, before, 0)
+    with pytest.warns(UserWarning, match=f"starts afresh.*({message}|stock)"):
+        unbuilt.load_weights(h5), built(unbuilt)
+    fresh.load_weights(h5), fresh.compile(loaded(), "mse")
+    close(unbuilt.optimizer.variables, built(fresh).optimizer.variables, 0)
+
+
+def test_a_checkpoint_that_does_not_fit_stays_an_error(tmp_path):
+    loaded = reloaded(
+        steps(mlp(Adam()), 1), "checkpoint", tmp_path, lambda: mlp(Adam(amsgrad=True))
+    )
     for _ in range(2):
-        with pytest.raises(ValueError, match=message):
-            steps(unbuilt, 1)
+        with pytest.raises(ValueError, match="velocity_hat"):
+            steps(loaded, 1)
 
 
 def test_weights_unfrozen_since_are_an_error(h5):
@@ -245,15 +266,15 @@ def test_weights_unfrozen_since_are_an_error(h5):
     model.layers[0].trainable = False
     model.compile(Adam(), "mse")
     steps(model, 1).save_weights(h5)
-    with pytest.raises(ValueError, match="6 weights cannot be matched"):
+    with pytest.raises(ValueError, match="6 weights do not include the 8"):
         steps(mlp(Adam()), 1).load_weights(h5)
 
 
-@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("earlier", [0, 1])
 @pytest.mark.parametrize("name", ["amsgrad", "Adafactor", "Nadam", "SignMomentum"])
-def test_a_stock_tf_checkpoint_continues_in_its_twin(name, built, tmp_path):
+def test_a_stock_tf_checkpoint_continues_in_its_twin(name, earlier, tmp_path):
     twin, stock = (mlp(x(0.01, **OPTIMIZERS[name].shared)) for x in classes(OPTIMIZERS[name].rule))
-    loaded = reloaded(steps(stock, 2), "checkpoint", tmp_path, lambda: steps(twin, built))
+    loaded = reloaded(steps(stock, 2), "checkpoint", tmp_path, lambda: steps(twin, earlier))
     go_on_alike(stock, loaded, 1e-4)
 
 
@@ -318,8 +339,8 @@ def test_a_newer_format_is_refused(h5):
     with h5py.File(h5, "r+") as file:
         group = file["optimizer/vars/tfgradkit"]
         header = json.load(io.BytesIO(group.pop("header")[()].tobytes()))
-        group["header"] = np.frombuffer(json.dumps({**header, "version": 3}).encode(), "uint8")
-    with pytest.raises(ValueError, match="version 3.*Upgrade"):
+        group["header"] = np.frombuffer(json.dumps({**header, "version": 99}).encode(), "uint8")
+    with pytest.raises(ValueError, match="version 99.*Upgrade"):
         model.load_weights(h5)
 
 

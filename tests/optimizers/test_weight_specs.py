@@ -138,3 +138,18 @@ def test_bfloat16_halves_the_window():
 def test_a_bad_field_is_refused(field):
     with pytest.raises(ValueError, match=next(iter(field))):
         Spec("w", **field)
+
+
+@pytest.mark.parametrize("by", ["layer", "pattern", "variable"])
+def test_selecting_a_backbone_that_is_frozen_for_now_has_no_effect(by):
+    def trained(selects):
+        model = mlp()
+        (body := model.layers[0]).trainable = False
+        match = {"layer": body, "pattern": f"/{body.name}/", "variable": body.kernel}[by]
+        clip = [gk.clipping.AutoClip(include=match), gk.clipping.ClipByNorm(1e9, exclude=match)]
+        settings = {"weight_specs": [gk.WeightSpec(match, learning_rate_scale=0.1)], "clip": clip}
+        model.compile(gk.optimizers.SGD(0.1, **(settings if selects else {})), "mse")
+        fit(model)
+        return model.get_weights()
+
+    close(trained(True), trained(False))

@@ -55,6 +55,7 @@ def two_workers(folder):
     }.items():
         os.makedirs(own, exist_ok=True)
         results[case] = [w.tolist() for w in Run(CASES[case], mode, strategy).whole(own)]
+    del os.environ["TF_CONFIG"]  # As under any other cluster resolver.
     train = gk.datasets.load_mnist(10, binarization=None, path=folder, labels=True).train
     batches = map(
         strategy.experimental_local_results, strategy.experimental_distribute_dataset(train)

@@ -259,7 +259,8 @@ def test_what_it_cannot_prepare_is_refused():
     with pytest.raises(ValueError, match="gk.optimizers.Adam"):
         gk.prepare(mlp("adam"))
     with pytest.raises(ValueError, match="gk.optimizers.Adam"):
-        gk.prepare(mlp()).compile("adam")
+        model = gk.prepare(mlp())
+        model.compile("adam", "mse"), fit(model)
     with pytest.raises(ValueError, match="micro_batch_size"):
         gk.prepare(mlp(), micro_batch_size=0)
 

@@ -18,6 +18,15 @@ from tfgradkit.engine.guard import History, ReadWeight, keep_if
 from tfgradkit.engine.plan import Settings
 
 
+def read_state(variables: dict[str, keras.Variable]) -> History:
+    return {name: backend.read(variable) for name, variable in variables.items()}
+
+
+def write_state(variables: dict[str, keras.Variable], state: History) -> None:
+    for name, value in state.items():
+        backend.assign(variables[name], value)
+
+
 class Clipper:
     """Base class of the clippers. Subclass it and write `clip`.
 
@@ -36,6 +45,7 @@ class Clipper:
     # Defaults, for a subclass whose `__init__` does not call this one's.
     selection = Selection()
     _state: dict[str, keras.Variable] | None = None
+    _is_owned = False
 
     def __init__(self, *, include: Match | None = None, exclude: Match | None = None) -> None:
         self.selection = Selection(include, exclude)
@@ -59,21 +69,16 @@ class Clipper:
     @property
     def state(self) -> dict[str, keras.Variable]:
         """The history's variables, by name."""
-        # Made on first use, which for an optimizer's clipper is in its strategy's scope.
         if self._state is None:
-            initial = {name: np.asarray(x) for name, x in self.initial_state().items()}
-            self._state = {
-                name: backend.new_variable(name, x.dtype.name, x.shape, value=x)
-                for name, x in initial.items()
-            }
+            self._state = self._new_state()
         return self._state
 
-    def read_state(self) -> History:
-        return {name: backend.read(variable) for name, variable in self.state.items()}
-
-    def write_state(self, state: History) -> None:
-        for name, value in state.items():
-            backend.assign(self.state[name], value)
+    def _new_state(self) -> dict[str, keras.Variable]:
+        initial = {name: np.asarray(x) for name, x in self.initial_state().items()}
+        return {
+            name: backend.new_variable(name, x.dtype.name, x.shape, value=x)
+            for name, x in initial.items()
+        }
 
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None
@@ -106,7 +111,7 @@ class Clipper:
                 return Part(group, values)
             return Part(group, rows.read(values), rows)
 
-        return gradient.map(replaced), self.read_state()
+        return gradient.map(replaced), read_state(self.state)
 
     @backend.unconverted
     def __call__(
@@ -132,10 +137,10 @@ class Clipper:
         def read(position: int) -> Variable:
             return backend.Precise(weights[position], weights[position].variable, None).readable()
 
-        old = self.read_state()
+        old = read_state(self.state)
         finite = ops.all(ops.isfinite(gradient.norms)) if old else None
         clipped, new = self.transform(gradient, old, None if variables is None else read)
-        self.write_state(keep_if(finite, new, old))
+        write_state(self.state, keep_if(finite, new, old))
         for position, part in clipped.per_weight().items():
             if gradient.selects(part.group):
                 grads[position] = backend.as_given(part, grads[position])
@@ -150,3 +155,22 @@ class Clipper:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Clipper:
         return cls(**config)
+
+
+class OwnedClipper:
+    """A clipper in one optimizer. The first to be built has its `state`, and each other its own."""
+
+    def __init__(self, clipper: Clipper, selected: np.ndarray | None) -> None:
+        self._clipper, self._selected = clipper, selected
+        self.state = clipper._new_state() if clipper._is_owned else clipper.state
+        clipper._is_owned = True
+
+    def transform(
+        self, gradient: Gradient, state: History, weights: ReadWeight | None
+    ) -> tuple[Gradient, History]:
+        clipper, first = self._clipper, self._clipper._state
+        clipper._state = self.state  # A user's `clip` assigns to it.
+        try:
+            return clipper.transform(gradient.but(selected=self._selected), state, weights)
+        finally:
+            clipper._state = first

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfgradkit._types import Array
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Under one group, a stock optimizer or wrapper counts a single entry, and so leaves it alone.
 _GROUP = "tfgradkit"

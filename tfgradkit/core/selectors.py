@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import keras
@@ -18,6 +18,7 @@ from tfgradkit.core.weights import Weight, path_of
 
 Item: TypeAlias = "str | re.Pattern[str] | keras.Layer | tf.Module | Variable"
 Match: TypeAlias = "Item | Sequence[Item]"
+FrozenPaths: TypeAlias = Callable[[], list[str]]  # Slow, so called only if a pattern finds none.
 
 
 class Selector:
@@ -48,23 +49,29 @@ class Selector:
                 f"of those. Received: {item!r}"
             )
 
-    def mask(self, weights: Sequence[Weight], *, required: bool = True) -> np.ndarray:
-        """Which of `weights` match. An item without a match raises, or warns if not required."""
+    def mask(
+        self, weights: Sequence[Weight], frozen: FrozenPaths = list, *, required: bool = True
+    ) -> np.ndarray:
+        """Which of `weights` match. Matching nothing, frozen or not, raises or else warns."""
         if any(weight.variable is None and weight.path.isdigit() for weight in weights):
             raise ValueError(f"`{self.argument}` selects by variable, so pass `variables` too.")
         keys = [weight.key for weight in weights]
-        selected = np.zeros(len(weights), bool)
+        selected, finds_frozen = np.zeros(len(weights), bool), False
         unmatched: list[object] = []
         for item in self._items:
             if isinstance(item, (str, re.Pattern)):
                 matches = [bool(re.search(item, weight.path)) for weight in weights]
-                unmatched += [] if any(matches) else [item]
+                if not any(matches):
+                    is_frozen = any(re.search(item, path) for path in frozen())
+                    unmatched, finds_frozen = unmatched + [item] * (not is_frozen), True
             else:
-                wanted = {_keras.variable_key(variable) for variable in _variables_of(item)}
+                variables = _variables_of(item)
+                wanted = set(map(_keras.variable_key, variables))
                 matches = [key in wanted for key in keys]
+                finds_frozen |= bool(variables) and not any(x.trainable for x in variables)
             selected |= np.array(matches, bool)
         # A list such as `layer.weights` may hold untrained variables, but a pattern is a typo.
-        if unmatched or not selected.any():
+        if unmatched or not (selected.any() or finds_frozen):
             names = unmatched or [getattr(item, "name", str(item)) for item in self._items]
             message = (
                 f"`{self.argument}` matches no weight. Received: {names!r}. "
@@ -86,6 +93,9 @@ class Selector:
             patterns.append(f"^(?:{'|'.join(paths)})$")
         return patterns
 
+    def get_config(self) -> dict[str, list[str]]:
+        return {self.argument: self.patterns()}
+
 
 class Selection:
     """The weights that `include` matches (all, without it) and `exclude` does not."""
@@ -95,12 +105,12 @@ class Selection:
         nothing = exclude is None or (isinstance(exclude, (list, tuple)) and not exclude)
         self._exclude = None if nothing else Selector(exclude, "exclude")
 
-    def mask(self, weights: Sequence[Weight]) -> np.ndarray:
+    def mask(self, weights: Sequence[Weight], frozen: FrozenPaths = list) -> np.ndarray:
         selected = np.ones(len(weights), bool)
         if self._include:
-            selected &= self._include.mask(weights)
+            selected &= self._include.mask(weights, frozen)
         if self._exclude:
-            selected &= ~self._exclude.mask(weights, required=False)
+            selected &= ~self._exclude.mask(weights, frozen, required=False)
         return selected
 
     def get_config(self) -> dict[str, list[str]]:

@@ -24,6 +24,8 @@ Stream: TypeAlias = "io.BufferedIOBase | IO[bytes]"
 MOST_IMAGES = 1_000_000
 MOST_BYTES = 2**31  # Of one file, unpacked.
 _CHUNK = 2**24
+_LONGEST_HEADER = 10_000  # NumPy's own limit.
+_LONGEST_LINE = 64 * PIXELS
 
 
 def expanded(path: Path) -> str:
@@ -119,9 +121,14 @@ def read_idx(stream: Stream, rank: int) -> np.ndarray:
 def read_npy(stream: Stream) -> np.ndarray:
     npy = np.lib.format
     old = npy.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-        stream
-    )
+    # NumPy would read a header of any length before it checked that.
+    field = bytes(_exactly(stream, 2 if old else 4))
+    if (length := int.from_bytes(field, "little")) > _LONGEST_HEADER:
+        raise ValueError(
+            f"it claims a header of {length:,} bytes, over the {_LONGEST_HEADER:,} allowed"
+        )
+    read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(io.BytesIO(field + _exactly(stream, length)))
     if dtype.kind not in "buif":
         raise ValueError(f"it holds {dtype} values, not numbers, and nothing is unpickled")
     return _array(stream, shape, dtype).reshape(shape, order="F" if fortran else "C")
@@ -134,16 +141,33 @@ def read_npz(stream: Stream, keys: Sequence[str]) -> list[np.ndarray]:
         return [read_npy(archive.open(f"{key}.npy")) for key in keys]
 
 
+class _OverLimit(Exception):
+    """Not a `ValueError`, which is what NumPy raises for a line that it cannot parse."""
+
+
+def _lines(stream: Stream) -> Iterator[str]:
+    """With spaces for separators. It stops at the first line that passes a limit."""
+    text, total = io.TextIOWrapper(stream, "utf-8-sig"), 0  # type: ignore[type-var]
+    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+        total += len(line)
+        if len(line) == _LONGEST_LINE:
+            raise _OverLimit(f"line {number:,} is far too long for {PIXELS} values")
+        if total > MOST_BYTES // 2 or number > 2 * MOST_IMAGES:
+            raise _OverLimit(
+                f"unpacked, it is larger than the limit of {MOST_BYTES // 2:,} bytes and "
+                f"{MOST_IMAGES:,} images"
+            )
+        yield line.replace(",", " ").replace(";", " ")
+
+
 def read_amat(stream: Stream) -> np.ndarray:
     """Text: a row of 784 zeros and ones on each line."""
-    data = _up_to(stream, MOST_BYTES // 2 + 1)
-    if len(data) > MOST_BYTES // 2:
-        raise ValueError(f"unpacked, it is larger than the limit of {MOST_BYTES // 2:,} bytes")
-    text = io.TextIOWrapper(io.BytesIO(data.translate(bytes.maketrans(b",;", b"  "))), "utf-8-sig")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # An empty file gets an error below.
-            rows = np.loadtxt(text, np.float32, ndmin=2)
+            rows = np.loadtxt(_lines(stream), np.float32, ndmin=2)
+    except _OverLimit as error:
+        raise ValueError(error) from None
     except UnicodeDecodeError:
         raise ValueError("it is not text in UTF-8 or ASCII") from None
     except ValueError as error:
@@ -173,4 +197,6 @@ def as_pixels(array: np.ndarray) -> np.ndarray:
 def as_labels(array: np.ndarray, count: int) -> np.ndarray:
     if array.size != count:
         raise ValueError(f"it has {array.size:,} labels for {count:,} images")
+    if not (sound := (array == np.rint(array)) & (abs(np.float64(array)) < 2**31)).all():
+        raise ValueError(f"its labels must be whole numbers, and one is {array[~sound][0]}")
     return array.reshape(-1).astype(np.int32)

@@ -67,6 +67,7 @@ _FORMS = {
     "amat": [remote.name for remote in REMOTES["amat"]],
     "npy": [f"{split}_xs.npy" for split in Splits._fields],
 }
+_FIXED_ROWS = (50_000, 10_000, 10_000)
 _SUBFOLDERS = ("mnist", "binarized_mnist", "raw")
 _NO_FIXED_LABELS = (
     "The static binarization's rows are not in MNIST's order, so they have no labels. "
@@ -117,12 +118,26 @@ def _read(binarization: str | None, path: Path | None, labels: bool) -> Splits:
     else:
         form, paths = _find(files.expanded(path), static, labels)
     if form in ("amat", "npy"):
-        return Splits(*(_read_split(each, form, static) for each in paths))
+        found = Splits(*(_read_split(each, form, static) for each in paths))
+        if form == "amat":
+            _check_rows(paths, [len(images.pixels) for images in found])
+        return found
     train, test = (
         _read_npz(paths[0], labels) if form == "npz" else (_read_idx(*paths[i::2]) for i in (0, 1))
     )
     cut = len(train.pixels) - len(train.pixels) // 6
     return Splits(train.take(slice(cut)), train.take(slice(cut, None)), test)
+
+
+def _check_rows(paths: Sequence[str], counts: Sequence[int]) -> None:
+    """Text has no header, so only the files beside it show that one was cut at a line's end."""
+    if any(count == whole for count, whole in zip(counts, _FIXED_ROWS)):
+        for path, count, whole in zip(paths, counts, _FIXED_ROWS):
+            if count < whole:
+                raise ValueError(
+                    f"{path} is cut off: it has {count:,} rows, and the fixed MNIST's has "
+                    f"{whole:,}. Fetch the file again; or, for a subset, use .npy files."
+                )
 
 
 def _needed(form: str, labels: bool) -> list[str]:

@@ -113,6 +113,11 @@ def _images(columns: np.ndarray, one_hot: np.ndarray | None) -> Images:
     if columns.ndim != 2 or len(columns) != PIXELS:
         raise ValueError(f"its images have the shape {columns.shape}, not ({PIXELS}, N)")
     pixels = files.as_pixels(columns.T.reshape(-1, 28, 28).transpose(0, 2, 1))
-    return Images(
-        pixels, None if one_hot is None else files.as_labels(one_hot.argmax(0), len(pixels))
-    )
+    if one_hot is None:
+        return Images(pixels)
+    if len(one_hot) < 2 or not (np.isin(one_hot, (0, 1)).all() and (one_hot.sum(0) == 1).all()):
+        raise ValueError(
+            f"its labels, of shape {one_hot.shape}, are not one-hot: each image needs a column of "
+            "zeros with a single 1, and no index or NaN"
+        )
+    return Images(pixels, files.as_labels(one_hot.argmax(0), len(pixels)))

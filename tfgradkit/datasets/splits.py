@@ -94,7 +94,8 @@ def as_datasets(
 ) -> Splits:
     train, *held_out = _with_held_out_fixed(splits) if dynamic else splits
     cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
-    if seed is None and cluster:
+    jobs = {tf.DeviceSpec.from_string(x.name).job for x in tf.config.list_logical_devices()}
+    if seed is None and (cluster or jobs - {None, "localhost"}):
         # Each worker keeps its share of the same sequence, so they must shuffle alike.
         seed = zlib.crc32(repr(sorted(cluster.as_dict().items())).encode())
     with tf.device("CPU"):

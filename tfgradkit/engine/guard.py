@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-import numpy as np
 from keras import ops
 
 from tfgradkit._types import Array
@@ -37,7 +37,9 @@ class Decision(NamedTuple):
         not_finite = ~ops.isfinite(self.gradient.norms)
         if self.clipped is None:
             return not_finite
-        return ops.where(ops.any(not_finite), not_finite, ~_can_be_squared(self.clipped))
+        # TensorFlow turns `~(a <= b)` into `a > b`, which is false for a NaN.
+        unfit = ~ops.isfinite(self.clipped.norms) | ~_can_be_squared(self.clipped)
+        return ops.where(ops.any(not_finite), not_finite, unfit)
 
 
 class Observer(Protocol):
@@ -53,18 +55,23 @@ class Observer(Protocol):
 
 def decide(
     gradient: Gradient,
-    clippers: Sequence[tuple[Transform, np.ndarray | None]],
+    clippers: Sequence[Transform],
     histories: Sequence[History],
     weights: ReadWeight,
     step: Array,
     rate: Array,
 ) -> tuple[Decision, list[History]]:
-    """Runs each clipper on the weights that it selects. Only a sound gradient enters a history."""
+    """Runs the clippers in turn. Only a sound gradient enters a history."""
     total = ops.sum(gradient.norms) + gradient.number(rate)
-    clipped, moved = gradient, []
-    for (clipper, selected), history in zip(clippers, histories):
-        clipped, history = clipper.transform(clipped.but(selected=selected), history, weights)
+    moved: list[History] = []
+    clipped, between = gradient, None
+    for clipper, history in zip(clippers, histories):
+        if moved:  # The next clipper could hide a NaN that this one has made.
+            between = clipped.norms if between is None else between + clipped.norms
+        clipped, history = clipper.transform(clipped, history, weights)
         moved.append(history)
+    if between is not None:
+        clipped = clipped.but(known_norms=ops.where(ops.isfinite(between), clipped.norms, math.nan))
     sound = ops.isfinite(total) & ops.all(_can_be_squared(clipped))
     counts = None if isinstance(gradient.count, float) else gradient.count != 0
     sound = sound if counts is None else sound & counts & ops.isfinite(gradient.count)

@@ -19,7 +19,9 @@ def adjust(
     if decision.clipped is not None and decision.clipped.vetoed is not None:
         overflowed = overflowed & ops.any(decision.faults())
     streak = streak + ops.cast(decision.applied, streak.dtype)
-    grows = streak >= growth_steps
+    # A run of NaN batches leaves a scale at which gradients vanish. That must not last.
+    scaled_norm = decision.gradient.norm() * decision.gradient.number(scale) if least < 1 else 1
+    grows = (streak >= growth_steps) | (decision.applied & (scale < 1) & (scaled_norm < 1))
     grown = ops.where(grows & (scale < _LARGEST_SCALE), scale * 2, scale)
     scale = ops.where(overflowed, ops.maximum(scale / 2, least), grown)
     return scale, ops.where(grows | overflowed, 0, streak)

@@ -17,12 +17,16 @@ from tfgradkit.core import checks
 from tfgradkit.optimizers import hooks
 from tfgradkit.optimizers.choices import Choices
 from tfgradkit.optimizers.specs import WeightSpec
+from tfgradkit.optimizers.stages import Stages
 
 _KERAS_CLIPPERS = {
     "clipnorm": ClipByNorm,
     "global_clipnorm": ClipByGlobalNorm,
     "clipvalue": ClipByValue,
 }
+# Turning one of these on needs a slot that Keras's rule makes only if it is on at the build.
+_SLOT_OF = {"momentum": "momentum", "amsgrad": "velocity_hat", "centered": "average_gradient"}
+_SWITCHED_RULES = (keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam)
 _EXAMPLES = {"clip": "gk.clipping.ClipByGlobalNorm(1.0)", "weight_specs": "gk.WeightSpec('bias')"}
 
 
@@ -76,13 +80,19 @@ def check(optimizer: keras.Optimizer, own: dict[str, object]) -> None:
         )
 
 
-def check_change(optimizer: keras.Optimizer, name: str, value: object, has_averages: bool) -> None:
+def check_change(optimizer: keras.Optimizer, name: str, value: object, stages: Stages) -> None:
     """Refuses to change a built optimizer in a way that would need other variables."""
     old = vars(optimizer).get(name, value)
+
+    def lacks(slot: str) -> bool:
+        is_keras_rule = isinstance(optimizer, _SWITCHED_RULES)
+        return is_keras_rule and any(slot not in stages.slots[i] for i in stages.weights)
+
     if old is not value and (
         name in ("clip", "weight_specs", "lazy")
-        or (name == "use_ema" and value and not has_averages)
+        or (name == "use_ema" and value and not stages.averages)
         or (name == "gradient_accumulation_steps" and bool(value) != bool(old))
+        or (name in _SLOT_OF and (ops.is_tensor(value) or value) and lacks(_SLOT_OF[name]))
     ):
         raise ValueError(f"`{name}` cannot change once the optimizer is built. Make a new one.")
 

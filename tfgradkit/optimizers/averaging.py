@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import keras
+import numpy as np
 from keras import ops
 
+from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
 from tfgradkit.engine.guard import Decision
 
@@ -31,8 +33,11 @@ def average(momentum: float, weights: Weights, averages: Weights, decision: Deci
         old = average.read()
         if old.dtype not in shares:
             shares[old.dtype] = ops.cast(kept, old.dtype), ops.cast(1 - kept, old.dtype)
-        keep, take = shares[old.dtype]
-        average.write(keep * old + take * weights[position].read())
+        (keep, take), weight = shares[old.dtype], weights[position].read()
+        new = keep * old + take * weight
+        if not weights[position].variable.trainable:  # An old average must not come back over it.
+            new = ops.where(decision.gradient.has(position), new, weight)
+        average.write(new)
 
 
 def overwrite(period: int, weights: Weights, averages: Weights, decision: Decision) -> None:
@@ -46,3 +51,29 @@ def finalize(iterations: keras.Variable, weights: Weights, averages: Weights) ->
     began = backend.read(iterations) > 0  # Before the first update, an average may be stale.
     for position, average in averages.items():
         weights[position].write(ops.where(began, average.read(), weights[position].read()))
+
+
+class EpochEnd:
+    """The weights and averages of an epoch that ends with a window open.
+
+    `SwapEMAWeights` may put the averages in the weights' place before `fit` applies that window.
+    """
+
+    def __init__(self, weights: Weights, averages: Weights) -> None:
+        self._weights = [weights[position].variable for position in averages]
+        self._averages = [backend.read(backend.first_copy(x.variable)) for x in averages.values()]
+        self._snapshot = backend.Snapshot(
+            [*self._weights, *(x.variable for x in averages.values())]
+        )
+
+    def undo_swap(self) -> None:
+        def is_swapped(weight: Variable, average: Array) -> bool:
+            # Keras swaps by adding and subtracting, which rounds.
+            now, average = (np.asarray(x, np.float64) for x in (backend.peek(weight), average))
+            rounding = 2e-2 if weight.dtype in ("float16", "bfloat16") else 1e-6
+            return np.abs(now - average).max(initial=0) <= rounding * (
+                1 + np.abs(now).max(initial=0)
+            )
+
+        if all(map(is_swapped, self._weights, self._averages)):
+            self._snapshot.restore()

@@ -62,6 +62,31 @@ def carrying(
         _extras.reset(token)
 
 
+_noted: contextvars.ContextVar[list[keras.Optimizer] | None] = contextvars.ContextVar(
+    "twins", default=None
+)
+
+
+@contextlib.contextmanager
+def noting_twins() -> Iterator[list[keras.Optimizer]]:
+    """Around a step whose moving statistics are guarded: collects the twins that it applies."""
+    own: list[keras.Optimizer] = []
+    outer, token = _noted.get(), _noted.set(own)
+    try:
+        yield own
+    finally:
+        _noted.reset(token)
+        if outer is not None:
+            outer += own
+
+
+def note(optimizer: keras.Optimizer) -> bool:
+    """Returns whether the call is inside such a step."""
+    if (twins := _noted.get()) is not None:
+        twins.append(optimizer)
+    return twins is not None
+
+
 def warn_of_missing(plan: Plan, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
     """As Keras does, warns of `None` gradients, and refuses a call that has nothing else."""
     missing = [plan.weights[plan.position(v)].label for g, v in zip(grads, variables) if g is None]

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import json
 import re
-from collections.abc import Callable, Hashable, Sequence
+import zlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfgradkit import _keras
 from tfgradkit._types import Variable
+from tfgradkit.core.holders import frozen_paths
+from tfgradkit.core.selectors import Selection, Selector
 from tfgradkit.core.weights import Weight, align, path_of
 
 
@@ -20,6 +25,7 @@ class Choices:
 
     weights: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     selected: list[list[int]] = dataclasses.field(default_factory=list)
+    selectors: list[int] = dataclasses.field(default_factory=list)  # Their patterns' checksums.
     undecayed_names: list[str] = dataclasses.field(default_factory=list)
     undecayed_paths: list[str] = dataclasses.field(default_factory=list)
 
@@ -27,17 +33,28 @@ class Choices:
         self._undecayed_keys: set[Hashable] | None = None
 
     def masks(
-        self, selectors: Sequence[Callable[[Sequence[Weight]], np.ndarray]], weights: list[Weight]
+        self, selectors: Sequence[Selector | Selection], weights: list[Weight]
     ) -> list[np.ndarray]:
-        """Each selector's mask: the one from the config if that was for these weights."""
+        """Each selector's mask: the config's, if that was for the same patterns and weights."""
         records = [weight.record() for weight in weights]
-        positions = align(self.weights, records) if len(self.selected) == len(selectors) else None
-        if positions is None:
-            masks = [select(weights) for select in selectors]
-        else:
-            masks = [np.isin(positions, selected) for selected in self.selected]
-        if not all(mask.all() for mask in masks):
-            self.weights, self.selected = records, [np.flatnonzero(m).tolist() for m in masks]
+        keys = [zlib.crc32(json.dumps(x.get_config()).encode()) for x in selectors]
+        positions = align(self.weights, records) if self.selected else None
+        # Before format version 3 a config has no keys, and its selectors go by their order.
+        saved_keys = self.selectors or keys * (len(keys) == len(self.selected))
+        saved = [] if positions is None else list(zip(saved_keys, self.selected))
+        frozen = functools.cache(lambda: frozen_paths(weights))
+
+        def mask(key: int, selector: Selector | Selection) -> np.ndarray:
+            for index, (saved_key, selected) in enumerate(saved):
+                if saved_key == key:
+                    del saved[index]  # Two layers of one path give two selectors of one key.
+                    return np.isin(positions or [], selected)
+            return selector.mask(weights, frozen)
+
+        masks = list(map(mask, keys, selectors))
+        if self.selected or not all(mask.all() for mask in masks):
+            self.weights, self.selectors = records, keys
+            self.selected = [np.flatnonzero(mask).tolist() for mask in masks]
         return masks
 
     def exclude_from_decay(self, variables: Sequence[Variable], names: Sequence[str]) -> None:

@@ -10,9 +10,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
 from tfgradkit.core.checks import listed
+from tfgradkit.core.holders import holders
+from tfgradkit.core.weights import path_of
 from tfgradkit.engine.guard import Decision, Status, count_skip
 from tfgradkit.engine.plan import Plan
 
@@ -39,12 +42,30 @@ def _cause(paths: list[str] | None) -> str:
     return f"The gradient was NaN, infinite or too large to square{place}."
 
 
+def _statistics_at_risk(plan: Plan) -> str:
+    layers = [x for owner in holders(plan.weights, keras.Layer) for x in _keras.all_layers(owner)]
+    paths = {
+        path_of(variable): None
+        for layer in layers
+        if layer.trainable and _keras.has_training_mode(layer)
+        for variable in backend.variables_of(vars(layer))
+        if backend.is_statistic(variable)
+    }
+    if not paths:
+        return ""
+    return (
+        f" The batch may have left NaNs in {listed(paths)}, which the forward pass assigns. To "
+        "protect them, put the step inside `with gk.guard_state(model):`."
+    )
+
+
 class Guard:
     def __init__(self, replicas: backend.Replicas) -> None:
         self._replicas, self.host = replicas, backend.Host()
         self.skipped_steps = backend.new_variable("skipped_steps", "int64")
         self.status = backend.new_variable("skip_status", "int64", [len(Status._fields)])
         self._warned = False
+        self.covers_model = False  # Whether the latest step guards moving statistics too.
 
     def build(self, plan: Plan) -> keras.Variable:
         self._plan = plan
@@ -108,7 +129,8 @@ class Guard:
             self._warned = True
             warnings.warn(
                 f"An update was skipped at step {status.step}. {_cause(self._paths(faults))} "
-                "`optimizer.skipped_steps` counts further skips.",
+                "`optimizer.skipped_steps` counts further skips."
+                + ("" if self.covers_model else _statistics_at_risk(self._plan)),
                 stacklevel=2,
             )
         if limit is None or not status.owes_error:

@@ -65,15 +65,14 @@ class Hooks:
     def __init__(self, optimizer: keras.Optimizer) -> None:
         cls = type(optimizer)
         self._of_class, self._instance = overridden(cls.__mro__, cls), vars(optimizer)
-        self.rule_name = next(
-            (
-                kind.__name__ if package == "keras" else "custom"
-                for kind in cls.__mro__
-                for name in _NAMING & vars(kind).keys()
-                if (package := _package(kind, name)) != "tfgradkit"
-            ),
-            "custom",
+        owner, package = next(
+            (kind, package)
+            for kind in cls.__mro__
+            for name in sorted(_NAMING & vars(kind).keys())
+            if (package := _package(kind, name)) != "tfgradkit"
         )
+        self.rule_class = owner.__name__
+        self.rule_name = self.rule_class if package == "keras" else "custom"
 
     def cover(self, names: Iterable[str]) -> bool:
         return any(name in self._of_class or name in self._instance for name in names)

@@ -19,7 +19,10 @@ from tfgradkit.engine import loss_scale
 from tfgradkit.engine.guard import Decision
 from tfgradkit.optimizers import calls, migration
 from tfgradkit.optimizers.guard import Skip
-from tfgradkit.optimizers.mixin import GradientMixin
+from tfgradkit.optimizers.mixin import GradientMixin, parts_of
+
+# Keras's scaler has no floor. Below float16's smallest number, a scale can mend nothing.
+_LEAST_USEFUL_SCALE = 2.0**-24
 
 
 class DynamicScale:
@@ -36,6 +39,13 @@ class DynamicScale:
         for variable, value in zip(self.variables, new):
             backend.assign(variable, value)
         return scale > least
+
+
+def rules(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that hold the update rules, inside any of Keras's wrappers."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return rules(optimizer.inner_optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
 def require_twin(optimizer: keras.Optimizer, reason: str) -> None:
@@ -85,10 +95,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         initial = checks.number("initial_scale", initial_scale, at_least=min_scale)
         growth_steps = checks.integer("dynamic_growth_steps", dynamic_growth_steps, at_least=1)
         super().__init__(inner_optimizer, initial, growth_steps, **kwargs)
+        self._add_scale(min_scale)
+
+    def _add_scale(self, min_scale: float) -> None:
         self.min_scale = min_scale
         # Made now, not in `build`: a step may scale its loss before the first `apply`.
         self.step_counter = self.add_variable((), dtype="int64", name="step_counter")
-        start = keras.initializers.Constant(initial)
+        start = keras.initializers.Constant(self.initial_scale)
         self.dynamic_scale = self.add_variable((), start, "float32", name="dynamic_scale")
 
     @backend.unconverted
@@ -181,5 +194,36 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         else:
             return
         if scale:
+            undo = backend.Snapshot([self.step_counter, self.dynamic_scale]).restore
+            parts_of(self.inner_optimizer).saver.if_not_taken = undo
             self.step_counter.assign(streak)
             self.dynamic_scale.assign(max(float(scale), self.min_scale))
+
+    def _lookup_dependency(self, name: str, cached_dependencies: dict | None = None) -> object:
+        # These hold the rule's state, in a checkpoint that was saved without a scaler.
+        if cached_dependencies is not None and name in ("tfgradkit", "_variables"):
+            parts = parts_of(self.inner_optimizer)
+            return parts.checkpointed if name == "tfgradkit" else parts.stock_list
+        return super()._lookup_dependency(name, cached_dependencies)
+
+
+def _adopt(scaler: keras.optimizers.LossScaleOptimizer) -> None:
+    """Keras's scaler would drop pieces behind the guard's back, so around a twin it is `gk`'s."""
+    if isinstance(scaler.inner_optimizer, GradientMixin):
+        scaler.__class__ = LossScaleOptimizer
+        with keras.name_scope(scaler.name, caller=scaler):
+            scaler._add_scale(min(_LEAST_USEFUL_SCALE, scaler.initial_scale))
+
+
+_keras.after_constructing(keras.optimizers.LossScaleOptimizer, _adopt)
+
+
+def raise_if_exhausted(optimizer: keras.Optimizer) -> None:
+    """For a scaler that stays Keras's: a subclass, or one around a `MultiOptimizer`."""
+    if isinstance(optimizer, LossScaleOptimizer) or not hasattr(optimizer, "dynamic_scale"):
+        return
+    if (scale := backend.peek(optimizer.dynamic_scale)) < _LEAST_USEFUL_SCALE:
+        raise backend.StepError(
+            f"Training has stalled: so many gradients were not finite that the loss scale is down "
+            f"to {scale:.3g}. Check the inputs for NaN, lower the learning rate, or use bfloat16."
+        )

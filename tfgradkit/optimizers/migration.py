@@ -20,12 +20,14 @@ COUNTERS = (
 _INNER = "/inner_optimizer"
 
 
-def misfit(reason: str) -> ValueError:
-    return ValueError(
-        f"The saved optimizer state does not fit this optimizer: {reason}. To resume, use the "
-        "optimizer settings that it was saved with. To load the weights alone, call "
-        "`load_weights` before `compile`, or `load_model(path, compile=False)`."
-    )
+class Misfit(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The saved optimizer state does not fit this optimizer: {reason}. To resume, use the "
+            "optimizer settings that it was saved with. To load the weights alone, call "
+            "`load_weights` before `compile`, or `load_model(path, compile=False)`."
+        )
+        self.reason = reason
 
 
 @contextlib.contextmanager
@@ -52,7 +54,8 @@ def find_state(store: Store, optimizer: keras.Optimizer) -> Archive | None:
     def read(found: Store) -> Archive | None:
         if Archive.is_in(found):
             return Archive.read(found)
-        return of_stock([found[str(i)] for i, _ in enumerate(found.keys())], optimizer)
+        values = [found[str(i)] for i, _ in enumerate(found.keys())]
+        return of_stock(values, optimizer, _keras.saved_name(found))
 
     path = _keras.store_path(store) or ""
     if has_inner_optimizer(store):
@@ -65,7 +68,7 @@ def find_state(store: Store, optimizer: keras.Optimizer) -> Archive | None:
         return read(found)
 
 
-def of_stock(values: Sequence[np.ndarray], optimizer: keras.Optimizer) -> Archive | None:
+def of_stock(values: Sequence[np.ndarray], optimizer: keras.Optimizer, name: str) -> Archive | None:
     """From a stock optimizer's variables: calls, the rate if that is a number, and slots."""
     if not values or (len(values) <= 2 and not values[0]):
         return None
@@ -75,20 +78,21 @@ def of_stock(values: Sequence[np.ndarray], optimizer: keras.Optimizer) -> Archiv
     if _keras.rate_variable(optimizer) is not None and slots and slots[0].shape == ():
         arrays["learning_rate"] = slots.pop(0)
     arrays |= {str(i): slot for i, slot in enumerate(slots)}
-    return Archive({"stock": True, "open_calls": open_calls}, arrays)
+    return Archive({"stock": True, "open_calls": open_calls, "name": name}, arrays)
 
 
-def from_stock(stock: Archive, stages: Stages, rule: str) -> Archive:
+def from_stock(stock: Archive, stages: Stages) -> Archive:
     """What `of_stock` gave, as the twin would have saved it."""
     names, plan = stages.stock_names(), stages.plan
     values = [value for key, value in stock.arrays.items() if key.isdigit()]
     if len(values) == len(names) + 1 and values[0].shape == ():
         values = values[1:]  # The rate was a number then, and is a schedule now.
     if len(values) != len(names):
-        raise misfit(
+        raise Misfit(
             f"it is a stock optimizer's, with {len(values)} slots where {len(names)} are needed"
         )
     arrays = {name: value for name, value in zip(names, values) if name}
+    arrays |= {key: x for key, x in stock.arrays.items() if key.endswith(".weight")}
     if calls := stock.header["open_calls"]:
         arrays |= {"window_calls": calls, "window_count": calls}
         arrays["window_present"] = np.ones(len(plan), bool)
@@ -96,7 +100,7 @@ def from_stock(stock: Archive, stages: Stages, rule: str) -> Archive:
             total = np.asarray(arrays[f"{i}.window"])
             arrays[f"{i}.window"] = total.astype(plan.weights[i].compute_dtype) / calls
     records = [weight.record() for weight in plan.weights]
-    return Archive({"rule": rule, "weights": records, "order": plan.order}, arrays)
+    return Archive({"weights": records, "order": plan.order}, arrays)
 
 
 def current(archive: Archive) -> Archive:

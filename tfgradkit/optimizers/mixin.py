@@ -14,6 +14,7 @@ from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
 from tfgradkit.clipping import Clipper
+from tfgradkit.clipping.base import OwnedClipper, read_state, write_state
 from tfgradkit.core.archive import Store
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.guard import Decision, Observer, decide
@@ -92,10 +93,11 @@ class GradientMixin(keras.Optimizer):
             super().__init__(*args, **kwargs)
             self.__parts.variables()
         arguments.check(self, own)
+        self.__parts.saver.origin.note_rate()
 
     @functools.cached_property
     def __parts(self) -> Parts:
-        return Parts(self, self.__load_list)
+        return Parts(self)
 
     # The pipeline
 
@@ -131,6 +133,7 @@ class GradientMixin(keras.Optimizer):
         if not (grads := list(grads)):
             return
         self.__parts.replicas.check_in_replica()
+        self.__parts.guard.covers_model = calls.note(self)
         variables = self.__ready_for(trainable_variables)
         plan, extras = self.__stages.plan, calls.extras_for(self)
         entries = backend.by_position(plan, grads, variables)
@@ -206,18 +209,18 @@ class GradientMixin(keras.Optimizer):
         stages = self.__stages
         if self.__parts.replicas.count > 1:
             gradient = self.__parts.counts.confirmed(gradient, may_raise=False)
-        clippers = [*zip(self.clip, stages.selections)]
-        clippers += [(x, None) for x in arguments.keras_clippers(self, self.__parts.hooks)]
+        of_keras = arguments.keras_clippers(self, self.__parts.hooks)
+        clippers = [*stages.clippers, *(OwnedClipper(x, None) for x in of_keras)]
         decision, histories = decide(
             gradient,
             clippers,
-            [clipper.read_state() for clipper, _ in clippers],
+            [read_state(clipper.state) for clipper in clippers],
             lambda position: stages.weights[position].readable(),
             backend.read(self._iterations),
             rate,
         )
-        for (clipper, _), history in zip(clippers, histories):
-            clipper.write_state(history)
+        for clipper, history in zip(clippers, histories):
+            write_state(clipper.state, history)
         return decision
 
     def __average(self, decisions: list[Decision]) -> None:
@@ -253,6 +256,7 @@ class GradientMixin(keras.Optimizer):
     @backend.unconverted
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Flushes, checks for a stall, and with `use_ema` replaces weights by their averages."""
+        self.__parts.undo_swap()
         self.flush()
         if backend.is_eager():
             self.raise_if_stalled()
@@ -306,6 +310,7 @@ class GradientMixin(keras.Optimizer):
                 self.__building = False
             self.built = True
             self.__parts.saver.resume()
+            self.__stages.fill(self.__parts.replicas, in_step=False)
 
     def __ready_for(self, variables: Sequence[Variable] | None) -> list[Variable]:
         if variables is None and not self.built:
@@ -317,8 +322,14 @@ class GradientMixin(keras.Optimizer):
         if not self.built:
             self.build(variables)
         self.__parts.saver.resume()
-        self.__stages.fill(self.__parts.replicas)
+        self.__stages.fill(self.__parts.replicas, in_step=True)
         return variables
+
+    def add_variable(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        variable = super().add_variable(*args, **kwargs)
+        if self.__stages and not self.__building:
+            self.__parts.saver.fill_new_variables()
+        return variable
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: object = "zeros"
@@ -337,7 +348,7 @@ class GradientMixin(keras.Optimizer):
 
     def __setattr__(self, name: str, value: object) -> None:
         if vars(self).get("built") and not self.__building:
-            arguments.check_change(self, name, value, bool(self.__stages.averages))
+            arguments.check_change(self, name, value, self.__stages)
         super().__setattr__(name, value)
 
     @property
@@ -386,7 +397,7 @@ class GradientMixin(keras.Optimizer):
         choices = Choices(**config.pop("choices", {}))
         with keras.saving.custom_object_scope(custom_objects or {}):
             optimizer = super().from_config(config)
-        optimizer.__choices = choices
+        optimizer.__choices, optimizer.__parts.saver.origin.from_config = choices, True
         return optimizer
 
     # Saving
@@ -408,7 +419,8 @@ class GradientMixin(keras.Optimizer):
                 f"`variables`. Received {len(given)} values, with built={self.built}."
             )
         if len(given) == stock and self.__stages.window:
-            return self.__load_list(weights)
+            archive = migration.of_stock(weights, self, "")
+            return self.__parts.saver.load(archive) if archive else None
         values = migration.current_values(weights, variables) if given == expected else weights
         for variable, value in zip(variables, values):
             variable.assign(value)
@@ -419,24 +431,32 @@ class GradientMixin(keras.Optimizer):
 
     def load_own_variables(self, store: Store) -> None:
         if archive := migration.find_state(store, self):
-            self.__parts.saver.load(archive)
-
-    def __load_list(self, values: Sequence[np.ndarray]) -> None:
-        """From a stock optimizer's variables, or from this one's in a SavedModel."""
-        if self.built and len(values) == len(self.variables):
-            self.set_weights(values)
-        elif archive := migration.of_stock(values, self):
-            self.__parts.saver.load(archive)
+            self.__parts.saver.offer(archive)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: object) -> dict:
         children = backend.foreign_children(super()._trackable_children())
         if save_type == "checkpoint":
-            return {**children, "tfgradkit": self.__parts.checkpointed}
+            own = {
+                "tfgradkit": self.__parts.checkpointed,
+                "_trainable_variables": self.__parts.listing,
+            }
+            return {**children, **own}
         variables = list(map(_keras.backing, self.variables))
         return {**children, "_variables": variables, "_host": self.__parts.guard.host.reachable}
 
     def _lookup_dependency(self, name: str, cached_dependencies: dict | None = None) -> object:
         # Only a restore passes the cache; setting an attribute looks it up too.
-        if cached_dependencies is not None and name == "_variables":
-            return self.__parts.checkpointed
+        if cached_dependencies is not None:
+            stand_ins = {
+                "_variables": self.__parts.stock_list,  # A stock optimizer's.
+                "_trainable_variables": backend.listing([]),  # Restored with the state, if it fits.
+                "inner_optimizer": self,  # It was saved with a loss scaler.
+            }
+            if name in stand_ins:
+                return stand_ins[name]
         return super()._lookup_dependency(name, cached_dependencies)
+
+
+def parts_of(optimizer: GradientMixin) -> Parts:
+    """For the loss scaler and the train function, which work with the pipeline's parts."""
+    return optimizer._GradientMixin__parts

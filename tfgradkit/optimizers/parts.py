@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -10,20 +10,21 @@ import numpy as np
 from tfgradkit import _keras
 from tfgradkit._types import Variable
 from tfgradkit.backends import backend
+from tfgradkit.core.archive import Archive
 from tfgradkit.engine.guard import Observer
+from tfgradkit.optimizers import averaging, settings
 from tfgradkit.optimizers.arguments import Rescaling
 from tfgradkit.optimizers.calls import Counts
 from tfgradkit.optimizers.guard import Guard
 from tfgradkit.optimizers.hooks import Hooks
-from tfgradkit.optimizers.migration import COUNTERS
+from tfgradkit.optimizers.migration import COUNTERS, of_stock
+from tfgradkit.optimizers.origin import Origin
 from tfgradkit.optimizers.saving import Saver
 from tfgradkit.optimizers.stages import Stages
 
 
 class Parts:
-    def __init__(
-        self, optimizer: keras.Optimizer, load_list: Callable[[list[np.ndarray]], None]
-    ) -> None:
+    def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
         self.hooks, self.replicas = Hooks(optimizer), backend.Replicas(optimizer)
         with keras.name_scope(optimizer.name, caller=optimizer):
@@ -31,10 +32,21 @@ class Parts:
             self.rescaling = Rescaling()
         self._own = [self.rescaling.log_scale, self.guard.skipped_steps, self.guard.status]
         self._own.append(self.counts.given)
-        self.saver = Saver(self.hooks.rule_name, self._counters, self.replicas)
-        self.checkpointed = backend.Checkpointed(self.saver.archive, self.saver.load, load_list)
+        self.saver = Saver(
+            Origin(optimizer, self.hooks, self.rescaling), self._counters, self.replicas
+        )
+        saving = (
+            self.saver.archive,
+            self.saver.load,
+            lambda: [self.checkpointed, *self._weights()],
+        )
+        self.checkpointed: backend.Checkpointed = backend.Checkpointed(*saving)
+        # A restore visits an object once, and a loss scaler's checkpoint has a list as well.
+        self.stock_list = backend.Checkpointed(*saving, self.of_list)
+        self.listing = backend.listing([])  # Of the weights, for a checkpoint.
         self.observers: list[Observer] = []
         self.stages: Stages | None = None  # Once they are complete.
+        self.epoch_end: averaging.EpochEnd | None = None
 
     def build(self, stages: Stages, build_rule: Callable[[list[Variable]], None]) -> None:
         def create() -> None:
@@ -45,6 +57,9 @@ class Parts:
 
         self.replicas.create(create, stages.plan.device)
         self.stages = stages
+        self.listing = backend.listing(self._weights())
+        self.checkpointed.vouch()
+        self.stock_list.vouch()
         for observer in self.observers:
             self._bind(observer)
 
@@ -52,10 +67,37 @@ class Parts:
         """Keras's loss scaler saves these by their order, so that is part of the format."""
         return [*self.stages.own, self.guard.faults, *self._own] if self.stages else [*self._own]
 
+    def _weights(self) -> list[Variable]:
+        return [weight.variable for weight in self.stages.plan.weights] if self.stages else []
+
+    def of_list(self, values: Sequence[np.ndarray], name: str = "") -> Archive | None:
+        """A stock optimizer's variables as an archive. A SavedModel's of this one are assigned."""
+        optimizer = self._optimizer
+        if optimizer.built and len(values) == len(optimizer.variables):
+            return optimizer.set_weights(values)
+        return of_stock(values, optimizer, name)
+
     def add_observer(self, observer: Observer) -> Callable[[], None]:
         self._bind(observer)
         self.observers.append(observer)
         return lambda: self.observers.remove(observer)
+
+    def settings(self) -> settings.Settings:
+        """What a step that is traced now would hold."""
+        optimizer, rate = self._optimizer, _keras.rate_source(self._optimizer)
+        schedules = [rate] if _keras.rate_variable(optimizer) is None else []
+        own = [rate, self.stages and self.stages.exclusions_loaded, *self.observers]
+        return own + settings.of(optimizer, *optimizer.clip, *schedules)
+
+    def end_epoch(self) -> None:
+        stages = self.stages
+        if stages and stages.averages and stages.window and backend.peek(stages.window.calls):
+            self.epoch_end = averaging.EpochEnd(stages.weights, stages.averages)
+
+    def undo_swap(self) -> None:
+        end, self.epoch_end = self.epoch_end, None
+        if end and backend.is_eager():
+            end.undo_swap()
 
     def measures_pieces(self) -> bool:
         wanted = any(observer.wants_pieces for observer in self.observers)

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from tfgradkit._types import Array
 from tfgradkit.backends import backend
 from tfgradkit.core.archive import Archive
 from tfgradkit.core.checks import listed
-from tfgradkit.core.weights import Weight, align
 from tfgradkit.engine.plan import by_position
-from tfgradkit.optimizers import migration
-from tfgradkit.optimizers.migration import misfit
+from tfgradkit.optimizers import migration, origin
+from tfgradkit.optimizers.migration import Misfit
 from tfgradkit.optimizers.stages import Stages
 
 # A file may lack these: they follow from the weights, or belong to a clipper added since.
 _DERIVABLE = ("master", "average_master", "clipper_")
+_TO_RESUME = (
+    " To resume with that state and its rate, call `optimizer.build(model.trainable_variables)` "
+    "before `load_weights`."
+)
 
 
 class Saver:
     def __init__(
         self,
-        rule: str,
+        source: origin.Origin,
         counters: Callable[[], dict[str, keras.Variable]],
         replicas: backend.Replicas,
     ) -> None:
         """`counters` gives the variables that exist before the build, by their names in a file."""
-        self._rule, self._counters, self._replicas = rule, counters, replicas
+        self.origin, self._counters, self._replicas = source, counters, replicas
         self._stages: Stages | None = None
         self._pending: Archive | None = None  # Read before the build.
+        self._overwritten: dict[str, np.ndarray] | None = (
+            None  # The counters, if it may be dropped.
+        )
+        self._awaited: dict[str, np.ndarray] = {}  # For variables that the rule has yet to make.
+        self.if_not_taken: Callable[[], None] | None = None  # Undoes a loss scaler's loading.
 
     def built(self, stages: Stages, faults: keras.Variable) -> None:
         self._stages, self._faults = stages, faults
@@ -47,14 +53,28 @@ class Saver:
         if self._pending:
             return Archive(self._pending.header, {**self._pending.arrays, **counters})
         if stages is None:
-            return Archive({}, {"schedule_log_scale": counters["schedule_log_scale"]})
+            return Archive(
+                self.origin.header(), {"schedule_log_scale": counters["schedule_log_scale"]}
+            )
         plan = stages.plan
-        records = [{**_record(x), "decays": stages.decays(i)} for i, x in enumerate(plan.weights)]
-        header = {"rule": self._rule, "weights": records, "order": plan.order}
+        records = enumerate(origin.records(plan.weights))
+        weights = [{**record, "decays": stages.decays(i)} for i, record in records]
+        header = {
+            **self.origin.header(),
+            **self._placement,
+            "weights": weights,
+            "order": plan.order,
+        }
         arrays = {**counters, "skip_faults": self._faults, **stages.named}
+        arrays |= stages.made_later() | self._awaited
         if stages.window and (not backend.is_eager() or backend.peek(stages.window.calls)):
             self._replicas.merge(lambda _: arrays.update(self._merged_window(stages)), None)
         return Archive(header, arrays)
+
+    @functools.cached_property
+    def _placement(self) -> dict[str, object]:
+        assert self._stages
+        return origin.placement(self._stages.plan.weights)
 
     def _merged_window(self, stages: Stages) -> dict[str, Array]:
         """The replicas' windows as one, so that any number of replicas can go on."""
@@ -70,42 +90,100 @@ class Saver:
             **{f"{i}.window_rows": rows for i, rows in mean.touched.items()},
         }
 
+    def offer(self, archive: Archive) -> None:
+        """From `load_weights`, which may be meant for the weights alone."""
+        header, arrays = archive = migration.current(archive)
+        if self._stages:
+            return self.load(archive)
+        self._forget()
+        if "iterations" not in arrays:
+            return None if self.origin.other_rate(archive) else self.load(archive)
+        stock = header.get("stock") and "a stock optimizer's file does not show how it was made"
+        if reason := stock or self.origin.other_rule(header) or self.origin.other_rate(archive):
+            return self._start_afresh(reason, _TO_RESUME)
+        before = {name: backend.peek(variable) for name, variable in self._counters().items()}
+        self.load(archive)
+        self._overwritten = before
+        return None
+
     def load(self, archive: Archive) -> None:
+        """Takes the state, or raises and changes nothing."""
         header, arrays = archive = migration.current(archive)
         counters = self._counters()
         if "iterations" not in arrays:  # It was never built, so it can only have been rescaled.
             if log_scale := np.asarray(arrays["schedule_log_scale"]):
                 counters["schedule_log_scale"].assign(log_scale)
             return
-        if self._stages:
-            self._load_slots(self._stages, archive)
-            self._pending = None
-        else:  # The file may be gone by the time of the build.
+        try:
+            if reason := self.origin.other_rule(header):
+                raise Misfit(reason)
+            if self._stages:
+                self._load_slots(self._stages, archive)
+                self.if_not_taken = None
+        except Misfit:
+            self._decline()
+            raise
+        self._pending = self._overwritten = None
+        if not self._stages:  # The file may be gone by the time of the build.
             self._pending = Archive(header, {name: np.asarray(x) for name, x in arrays.items()})
+        self.origin.inherit(archive)
         for name, variable in counters.items():
             if name in arrays or name != "learning_rate":
                 _assign(variable, arrays.get(name, 0))
 
     def resume(self) -> None:
-        """Loads what waited for the build. A misfit stays, so a second call is no fresh start."""
+        """Loads what waited for the build. A checkpoint's misfit stays, and is raised again."""
         if (pending := self._pending) and (stages := self._stages):
-            self._replicas.create(lambda: self._load_slots(stages, pending))
-            self._pending = None
+            try:
+                self._replicas.create(lambda: self._load_slots(stages, pending))
+            except Misfit as error:
+                if self._overwritten is None:
+                    raise
+                self._replicas.create(self._forget)
+                self._start_afresh(error.reason, "")
+            self._pending = self._overwritten = self.if_not_taken = None
+
+    def fill_new_variables(self) -> None:
+        """A rule may make variables in its first step, after their values were loaded."""
+        for name, variable in self._stages.made_later().items() if self._stages else ():
+            if name in self._awaited:
+                self._replicas.create(functools.partial(_assign, variable, self._awaited.pop(name)))
+
+    def _forget(self) -> None:
+        """Undoes an `offer`, but not what the program has assigned since."""
+        if self._pending and self._overwritten is not None:
+            for name, variable in self._counters().items():
+                now = backend.peek(variable)
+                if np.array_equal(now, np.asarray(self._pending.arrays.get(name, now), now.dtype)):
+                    _assign(variable, self._overwritten.get(name, now))
+            self._pending = self._overwritten = None
+
+    def _decline(self) -> None:
+        undo, self.if_not_taken = self.if_not_taken, None
+        if undo:
+            self._replicas.create(undo)
+
+    def _start_afresh(self, reason: str, remedy: str) -> None:
+        self._decline()
+        warnings.warn(
+            "The weights were loaded, and the optimizer starts afresh with its own settings, "
+            f"without the saved state: {reason}.{remedy}",
+            stacklevel=2,
+        )
 
     def _load_slots(self, stages: Stages, archive: Archive) -> None:
         """Checks that everything fits before it assigns anything."""
         plan = stages.plan
         if archive.header.get("stock"):
-            archive = migration.from_stock(archive, stages, self._rule)
-        header, saved = archive.header, archive.header["weights"]
-        if header["rule"] != self._rule:
-            raise misfit(f"it is for the {header['rule']} rule, not {self._rule}")
-        positions = align(saved, [_record(weight) for weight in plan.weights])
-        if positions is None:
-            raise misfit(
-                f"its {len(saved)} weights cannot be matched by shape to the "
-                f"{len(plan.weights)} that are trained now"
+            archive, positions = migration.from_stock(archive, stages), [*range(len(plan.weights))]
+        elif (found := origin.positions(archive.header, plan.weights)) is not None:
+            positions = found
+        else:
+            raise Misfit(
+                f"its {len(archive.header['weights'])} weights do not include the "
+                f"{len(plan.weights)} that are trained now, in the same shapes"
             )
+        header, saved = archive.header, archive.header["weights"]
         arrays = _renamed(archive.arrays, positions, stages)
         self._check_fit(stages, arrays)
         if frozen := [saved[i]["path"] for i in sorted(set(range(len(saved))) - set(positions))]:
@@ -120,11 +198,13 @@ class Saver:
                 return False
             return plan.by_group(by_position(arrays[name], header["order"], len(saved))[positions])
 
-        for name, variable in stages.named.items():
+        for name, variable in (stages.named | _weights(stages)).items():
             if name in arrays:
                 _assign(variable, arrays[name])
         _assign(self._faults, per_weight("skip_faults"))
-        _assign(stages.undecayed, plan.by_group([not saved[i].get("decays", 1) for i in positions]))
+        self._awaited = {k: np.asarray(x) for k, x in arrays.items() if k.startswith("later_")}
+        self.fill_new_variables()
+        stages.take_exclusions([not saved[i].get("decays", 1) for i in positions])
         if window := stages.window:
             count = np.asarray(arrays.get("window_count", 0)) / self._replicas.count
             totals = (arrays.get("window_calls", 0), count, 0, per_weight("window_present"))
@@ -138,7 +218,7 @@ class Saver:
 
     def _check_fit(self, stages: Stages, arrays: Mapping[str, Array]) -> None:
         if np.asarray(arrays.get("window_calls", 0)) and not stages.window:
-            raise misfit(
+            raise Misfit(
                 "it holds a part-filled window, and `gradient_accumulation_steps` is not set"
             )
         named, anywhere = stages.named, {*migration.COUNTERS, "skip_faults"}
@@ -146,28 +226,31 @@ class Saver:
             f"{i}.window": x for i, x in enumerate(stages.window.means if stages.window else [])
         }
         kinds = {key: key.split(".", 1)[-1] for key in (*arrays, *named)}
-        unused = [k for k in arrays if k not in named and k not in anywhere]
-        places = named | means
+        places = named | means | _weights(stages)
+        unused = [k for k in arrays if k not in places and k not in anywhere]
         for problem, keys in {
-            "has no place for": [k for k in unused if not kinds[k].startswith("window")],
+            "has no place for": [
+                k for k in unused if not kinds[k].startswith(("window", "later_"))
+            ],
             "needs": [k for k in named if k not in arrays and not kinds[k].startswith(_DERIVABLE)],
             "has another shape for": [
-                k for k, x in places.items() if k in arrays and arrays[k].shape != tuple(x.shape)
+                k
+                for k, x in places.items()
+                if k in arrays and not x.shape.is_compatible_with(arrays[k].shape)
             ],
         }.items():
             if keys:
-                raise misfit(f"the optimizer {problem} {listed(keys)}")
+                raise Misfit(f"the optimizer {problem} {listed(keys)}")
+
+
+def _weights(stages: Stages) -> dict[str, keras.Variable]:
+    """An archive from a checkpoint has those that nothing else there leads to."""
+    return {f"{i}.weight": weight.variable for i, weight in enumerate(stages.plan.weights)}
 
 
 def _assign(variable: keras.Variable, value: object) -> None:
-    backend.assign(variable, np.broadcast_to(np.asarray(value), tuple(variable.shape)))
-
-
-def _record(weight: Weight) -> dict[str, Any]:
-    if not backend.is_eager() or not backend.has_value(weight.variable):
-        return weight.record()
-    first_values = ops.reshape(backend.read(backend.first_copy(weight.variable)), [-1])[:256]
-    return {**weight.record(), "checksum": zlib.crc32(first_values.numpy().tobytes())}
+    array = np.asarray(value)
+    backend.assign(variable, array if array.ndim else np.broadcast_to(array, tuple(variable.shape)))
 
 
 def _renamed(arrays: Mapping[str, Array], positions: list[int], stages: Stages) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Variable
 from tfgradkit.backends import backend
+from tfgradkit.clipping.base import OwnedClipper
 from tfgradkit.core.weights import Weight, labels
 from tfgradkit.optimizers import specs
 from tfgradkit.optimizers.choices import Choices
@@ -28,12 +29,12 @@ class Stages:
     ) -> None:
         self._optimizer, self._choices = optimizer, choices
         weights = backend.describe(list({_keras.variable_key(v): v for v in variables}.values()))
-        selectors = [spec.selector.mask for spec in optimizer.weight_specs]
-        masks = choices.masks(selectors + [x.selection.mask for x in optimizer.clip], weights)
+        selectors = [spec.selector for spec in optimizer.weight_specs]
+        masks = choices.masks([*selectors, *(x.selection for x in optimizer.clip)], weights)
         settings = specs.resolve(weights, optimizer.weight_specs, masks, optimizer.lazy)
         self.plan = backend.new_plan(weights, settings)
         selections = map(self.plan.by_group, masks[len(selectors) :])
-        self.selections = [None if mask.all() else mask for mask in selections]
+        self._selections = [None if mask.all() else mask for mask in selections]
         self._before = set(vars(optimizer))
         self.aliases: dict[Hashable, Hashable] = {}  # From a master copy's key to its weight's.
         self._owners: dict[int, tuple[int, str]] = {}  # From a slot's id to its position and name.
@@ -80,6 +81,8 @@ class Stages:
         self.window = Accumulator(plan, means) if optimizer.gradient_accumulation_steps else None
         # The exclusions from weight decay that came from a file.
         self.undecayed = backend.new_variable("undecayed", "int64", [len(plan)])
+        self.exclusions_loaded = 0  # How often a file has changed them.
+        self._slot_count = len(_keras.slots_of(optimizer))
         self._name_variables()
 
         self._unfilled = [(i, average.write) for i, average in self.averages.items()]
@@ -90,8 +93,6 @@ class Stages:
             if slot.shape == plan.weights[i].variable.shape
             and ops.all(backend.read(slot) == _PLACEHOLDER)
         ]
-        if not late:
-            self.fill(replicas)
 
     def _build_rule(
         self, build: Callable[[list[Variable]], None], late: set[int], needs_masters: bool
@@ -118,7 +119,7 @@ class Stages:
     def _master_of_average(self, of: backend.Precise) -> keras.Variable | None:
         return None if of.master is None else self._copy_of(of.weight, "average_master")
 
-    def fill(self, replicas: backend.Replicas) -> None:
+    def fill(self, replicas: backend.Replicas, in_step: bool) -> None:
         """Gives copies of the weights their first value: at once, or else in the first step."""
         if not self._unfilled:
             return
@@ -132,8 +133,13 @@ class Stages:
             if backend.peek(counter) == 0:
                 replicas.create(copy)
             self._unfilled = []
-        else:
+        elif in_step:
             backend.when(backend.read(counter) == 0, copy)
+
+    def take_exclusions(self, by_position: Sequence[bool]) -> None:
+        new = self.plan.by_group(by_position).astype("int64")
+        self.exclusions_loaded += bool((new != backend.peek(self.undecayed)).any())
+        backend.assign(self.undecayed, new)
 
     def decays(self, position: int) -> bool:
         """Exclusions that the program has set win over a file's, and those over a config's."""
@@ -183,12 +189,20 @@ class Stages:
             if x.master is not None
         }
         histories: dict[str, keras.Variable] = {}
-        for k, clipper in enumerate(x for x in optimizer.clip if x.initial_state()):
-            with keras.name_scope(f"clipper_{k}"):
-                histories |= {f"clipper_{k}_{name}": x for name, x in clipper.state.items()}
+        self.clippers: list[OwnedClipper] = []
+        for clipper, selected in zip(optimizer.clip, self._selections):
+            scope = f"clipper_{sum(bool(x.state) for x in self.clippers)}"
+            with keras.name_scope(scope):
+                self.clippers.append(OwnedClipper(clipper, selected))
+            histories |= {f"{scope}_{name}": x for name, x in self.clippers[-1].state.items()}
         self.named |= masters | histories
         self.own = [*masters.values(), *(window.touched.values() if window else ())]
         self.own += [*histories.values(), self.undecayed, *(window.totals if window else ())]
+
+    def made_later(self) -> dict[str, keras.Variable]:
+        """What the rule has added since its build, by its name in a file."""
+        later = _keras.slots_of(self._optimizer)[self._slot_count :]
+        return {f"later_{j}": variable for j, variable in enumerate(later)}
 
     def stock_names(self) -> list[str | None]:
         """For each slot of a stock optimizer, its name in a file; `None` if it has no use."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 import tensorflow as tf
 from rich.console import Console
 
-from tfgradkit import _keras
 from tfgradkit._keras import Logs
 from tfgradkit.backends import backend
 from tfgradkit.core import checks
@@ -21,13 +20,13 @@ from tfgradkit.stats import plot, table, taps
 from tfgradkit.stats.diagnosis import LayerReport, diagnose
 from tfgradkit.stats.gradient_stats import checked_decay
 from tfgradkit.stats.history import History
-from tfgradkit.stats.watch import CALLS_PER_DRAIN, Reading, Watch, write_scalars
+from tfgradkit.stats.session import Session
+from tfgradkit.stats.watch import CALLS_PER_DRAIN, Setup, Watch, write_scalars
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Watched: TypeAlias = "keras.Optimizer | Sequence[keras.Optimizer] | Mapping[str, keras.Optimizer]"
-TrainFunction: TypeAlias = Callable[[object], Logs]
 
 _NO_GRADIENT = (
     "No gradient has reached GradientStatsCallback{}. Pass it to `fit`; if the model steps "
@@ -71,10 +70,12 @@ class GradientStatsCallback(keras.callbacks.Callback):
         self.optimizer = optimizer
         self.log_dir = None if log_dir is None else os.path.expanduser(log_dir)
         self.log_every = checks.integer("log_every", log_every, at_least=1)
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, Watch] = {}  # While a `fit` runs.
+        self._last: dict[str, Watch] = {}  # The same, and afterwards.
+        self._results: dict[str, History] = {}
         self._undo = contextlib.ExitStack()
         self._writer: tf.summary.SummaryWriter | None = None
-        self._wrapped = self._warned = False
+        self._warned, self._calls = False, 0
         if optimizer is not None:
             self._targets()
 
@@ -90,82 +91,64 @@ class GradientStatsCallback(keras.callbacks.Callback):
         return [(name, outer, inner) for name, (_, outer, inner) in zip(names, found)]
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._stop()
-        earlier = {watch.optimizer: watch for watch in self._watches.values()}
-        self._watches = {}
+        self.stop()
+        session, targets = Session.of(self.model), self._targets()
+        earlier = {watch.optimizer: self._results.get(name) for name, watch in self._last.items()}
+        spare, self._results = [*session.spare_watches(), *self._last.values()], {}
         with contextlib.ExitStack() as undo:
-            undo.callback(self.model.make_train_function, force=True)
-            for name, outer, inner in self._targets():
-                watch = self._watches[name] = earlier.get(inner) or Watch(
-                    inner, self.decay, self.debias
-                )
-                watch.start(outer, self.model.steps_per_execution, undo)
+            watches = {}
+            for name, outer, inner in targets:
+                setup = Setup(outer, inner, self.decay, self.debias, self.model.steps_per_execution)
+                free = (x for x in spare if x.setup == setup and not x.in_use)
+                watch = watches[name] = next(free, None) or Watch(setup)
+                undo.callback(watch.stop)
+                watch.start(earlier.get(inner))
             if self.log_dir is not None:
                 self._writer = backend.eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
                 undo.callback(self._writer.close)
             undo.callback(self._drain)
-            self.model.make_train_function(force=True)
-            self._undo = undo.pop_all()
+            self._undo, self._watches, self._last = undo.pop_all(), watches, watches
+        self._calls = 0
+        session.join(self)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        # Not in `on_train_begin`, where a second such callback would discard the wrapper.
-        if not self._wrapped:
-            self._wrapped = True
-            self.model.train_function = self._reporting(self.model.train_function)
-            self._undo.callback(_keras.wrap_epoch_logs(self.model, _epoch_logs))
+        Session.of(self.model).join(self)  # Another callback may have called `compile`.
         for watch in self._watches.values():
             watch.begin_epoch()
 
-    def _reporting(self, train_function: TrainFunction) -> TrainFunction:
-        """Adding to the train function's result reaches every callback, whatever their order."""
-        model, this_fit, calls = self.model, self.model.history, 0
-        period = max(
-            1,
-            min(self.log_every, self.params.get("steps") or self.log_every)
-            // model.steps_per_execution,
-        )
+    def watches(self) -> list[Watch]:
+        """What `Session` traces the step with."""
+        return list(self._watches.values())
 
-        def reporting(iterator: object) -> Logs:
-            nonlocal calls
-            if model.history is not this_fit:  # An interrupt kept `on_train_end` from running.
-                self._stop()
-                return model.train_function(iterator)
-            try:
-                logs = dict(train_function(iterator) or {})
-                for name, watch in self._watches.items():
-                    watch.after_call(period)
-                    prefix = f"{name}_" if len(self._watches) > 1 or "grad_norm" in logs else ""
-                    logs |= {prefix + key: value for key, value in watch.readings().items()}
-                calls += 1
-                if calls % CALLS_PER_DRAIN == 0:
-                    self._check()
-            except (StopIteration, tf.errors.OutOfRangeError):
-                raise
-            except BaseException:
-                self._stop()
-                raise
-            return logs
-
-        return reporting
+    def after_call(self, logs: Logs) -> Logs:
+        """What `Session` adds to one call's `logs`."""
+        steps = min(self.log_every, self.params.get("steps") or self.log_every)
+        added: Logs = {}
+        for name, watch in self._watches.items():
+            watch.after_call(max(1, steps // self.model.steps_per_execution))
+            prefix = f"{name}_" if len(self._watches) > 1 or "grad_norm" in logs else ""
+            added |= {prefix + key: value for key, value in watch.readings().items()}
+        self._calls += 1
+        if self._calls % CALLS_PER_DRAIN == 0:
+            self._drain()
+        return added
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self._check()
+        self._drain()
         idle = [name for name, watch in self._watches.items() if watch.history is None]
         if idle and not self._warned:
             self._warned = True
             warnings.warn(_NO_GRADIENT.format(f" from {checks.listed(idle)}"), stacklevel=2)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self._stop()
+        if isinstance(session := self.model.train_function, Session):
+            session.close()
+        self.stop()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """Leaves the optimizers as they were. What has been seen is kept."""
         self._undo.close()
-        self._wrapped, self._writer = False, None
-
-    def _check(self) -> None:
-        self._drain()
-        for watch in self._watches.values():
-            watch.raise_if_stalled()
+        self._watches, self._writer = {}, None
 
     def _drain(self) -> None:
         for name, watch in self._watches.items():
@@ -174,15 +157,17 @@ class GradientStatsCallback(keras.callbacks.Callback):
                 if self._writer and event.applied and (event.step + 1) % self.log_every == 0:
                     scalars = {prefix + tag: value for tag, value in watch.scalars(event).items()}
                     write_scalars(self._writer, scalars, event.step + 1)
+            if watch.history:
+                self._results[name] = watch.history
 
     def _histories(self) -> dict[str, History]:
         self._drain()
-        return {name: watch.history for name, watch in self._watches.items() if watch.history}
+        return self._results
 
     def layers(self) -> list[LayerReport]:
         """`summary`'s rows as data, in the model's order: name, flag, norm, snr, update_ratio."""
         histories = self._histories().items()
-        return [row for name, x in histories for row in diagnose(x, self._watches[name].scaled)]
+        return [row for name, x in histories for row in diagnose(x, self._last[name].scaled)]
 
     def summary(self, max_rows: int | None = 40) -> None:
         """Prints a row per layer, flagged ones first, and the norms before the latest skip.
@@ -196,7 +181,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         if not histories:
             console.print(_NO_GRADIENT.format(""), markup=False)
         for name, history in histories.items():
-            reports = diagnose(history, self._watches[name].scaled)
+            reports = diagnose(history, self._last[name].scaled)
             for part in table.render(name, history, reports, max_rows):
                 console.print(part)
 
@@ -205,11 +190,3 @@ class GradientStatsCallback(keras.callbacks.Callback):
         if not (histories := self._histories()):
             raise ValueError(_NO_GRADIENT.format(""))
         return plot.draw(histories)
-
-
-def _epoch_logs(original: Callable[[Logs], Logs], logs: Logs) -> Logs:
-    """Keras sums an epoch's metrics over replicas only if the logs hold nothing else."""
-    if not isinstance(logs, dict):
-        return original(logs)
-    added = {key: float(value) for key, value in logs.items() if isinstance(value, Reading)}
-    return {**original({k: v for k, v in logs.items() if k not in added}), **added}

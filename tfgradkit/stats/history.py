@@ -28,10 +28,10 @@ class Layers:
         distinct = {key: index for index, key in enumerate(dict.fromkeys(names.values()))}
         self.names = labels(layer for layer, _ in distinct)
         self._positions = np.array(list(names), int)
-        self._layers = np.array([distinct[key] for key in names.values()], int)
+        self._layer_of = np.array([distinct[key] for key in names.values()], int)
 
     def sum(self, per_weight: np.ndarray) -> np.ndarray:
-        return np.bincount(self._layers, per_weight[self._positions], len(self.names))
+        return np.bincount(self._layer_of, per_weight[self._positions], len(self.names))
 
     def norms(self, event: Event) -> np.ndarray:
         """`ABSENT` for a layer without any gradient, and NaN for one at fault."""

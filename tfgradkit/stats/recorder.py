@@ -72,20 +72,27 @@ _SCALARS = 4 + len(Tally._fields)
 class Recorder:
     wants_pieces = True
 
-    def __init__(self, decay: float | None, debias: bool) -> None:
+    def __init__(self, decay: float | None, debias: bool, capacity: int) -> None:
         self._estimator = Estimator(decay, debias)
         self.plan: Plan | None = None
         self.has_gradient = False  # Whether a traced step feeds it.
         self.has_pieces = False
-        self.capacity = 0
+        self.capacity = capacity
         self._drained = 0
 
     def bind(self, plan: Plan) -> None:
         wide = plan.arithmetic.wide
-        if self.plan is None:  # A later `fit` with the same optimizer goes on from here.
+        if self.plan is None:  # A step that was traced in an earlier `fit` holds these.
             self.plan, self.moments = plan, Moments(plan, self._estimator)
             self.tally = backend.new_variable("tally", wide, [len(Tally())])
-        self._ring = backend.new_variable("ring", wide, [self.capacity, _SCALARS + 3 * len(plan)])
+            width = _SCALARS + 3 * len(plan)
+            self._ring = backend.new_variable("ring", wide, [self.capacity, width])
+
+    def reset(self) -> None:
+        if self.plan is not None:
+            self.moments.reset()
+            backend.assign(self.tally, np.array(Tally()))
+            self._drained = 0
 
     def observe(self, decision: Decision) -> None:
         gradient = decision.gradient

@@ -13,7 +13,7 @@ from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.guard import Observer, unguarded
 from tfgradkit.optimizers import GradientMixin
-from tfgradkit.optimizers.loss_scale import require_twin
+from tfgradkit.optimizers.loss_scale import require_twin, rules
 
 _TAP = "_tfgradkit_tap"
 
@@ -22,9 +22,7 @@ def innermost(optimizer: keras.Optimizer) -> list[keras.optimizers.Optimizer]:
     """The optimizers that hold the update rules, inside any of Keras's wrappers."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"Expected a Keras optimizer. Received: {optimizer!r}")
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return innermost(optimizer.inner_optimizer)
-    return list(getattr(optimizer, "optimizers", [optimizer]))
+    return rules(optimizer)
 
 
 class Probe:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tfgradkit import _keras
 from tfgradkit._types import Grad, Variable
 from tfgradkit.backends import backend
-from tfgradkit.optimizers import GradientMixin, LossScaleOptimizer, guard
+from tfgradkit.optimizers import GradientMixin, LossScaleOptimizer
 from tfgradkit.stats import taps
 from tfgradkit.stats.history import History
 from tfgradkit.stats.movement import Movement
@@ -39,27 +40,54 @@ class Reading:
         return np.array(float(self), dtype)
 
 
+class Setup(NamedTuple):
+    """What a traced step holds of a watch."""
+
+    outer: keras.Optimizer
+    optimizer: keras.Optimizer  # The one with the update rule.
+    decay: float | None
+    debias: bool
+    steps_per_execution: int
+
+
 class Watch:
-    def __init__(self, optimizer: keras.Optimizer, decay: float | None, debias: bool) -> None:
-        self.optimizer = optimizer
-        self.recorder = Recorder(decay, debias)
+    """It lasts as long as the step that was traced with it, and serves one callback at a time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.optimizer = setup, setup.optimizer
+        capacity = CALLS_PER_DRAIN * (setup.steps_per_execution + _MOST_UPDATES_PER_TRAIN_STEP)
+        self.recorder = Recorder(setup.decay, setup.debias, capacity)
+        self.scaled = isinstance(setup.outer, keras.optimizers.LossScaleOptimizer)
         self.history: History | None = None
-        self.scaled = False
+        self.in_use = False
+        self._taps: contextlib.ExitStack | None = None
         self._movement: Movement | None = None
         self._before: tuple | None = None
         self._calls = self._calls_since_sample = 0
 
-    def start(
-        self, outer: keras.Optimizer, steps_per_execution: int, undo: contextlib.ExitStack
-    ) -> None:
-        self.recorder.capacity = CALLS_PER_DRAIN * (
-            steps_per_execution + _MOST_UPDATES_PER_TRAIN_STEP
-        )
-        self.scaled = isinstance(outer, keras.optimizers.LossScaleOptimizer)
-        self._calls = 0
-        undo.callback(taps.tap(self.optimizer, self.recorder))
-        if self.scaled and not isinstance(outer, LossScaleOptimizer):
-            undo.callback(_keras.on_stock_scaler_skip(outer, self._dropped))
+    def start(self, history: History | None) -> None:
+        """Goes on from a callback's own earlier `history`, and never from another's."""
+        if history is not self.history:
+            self.recorder.reset()
+        self.history, self.in_use, self._calls = history, True, 0
+        self.attach()
+
+    def stop(self) -> None:
+        self.detach()
+        self.in_use = False
+
+    def attach(self) -> None:
+        if self._taps is None:
+            with contextlib.ExitStack() as undo:
+                undo.callback(taps.tap(self.optimizer, self.recorder))
+                if self.scaled and not isinstance(self.setup.outer, LossScaleOptimizer):
+                    undo.callback(_keras.on_stock_scaler_skip(self.setup.outer, self._dropped))
+                self._taps = undo.pop_all()
+
+    def detach(self) -> None:
+        if self._taps is not None:
+            self._taps.close()
+            self._taps = None
 
     def _dropped(self, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
         step = backend.first_copy(_keras.step_counter(self.optimizer)).value()
@@ -122,25 +150,6 @@ class Watch:
         for event in events:
             self.history.add(event)
         return events
-
-    def raise_if_stalled(self) -> None:
-        if not isinstance(self.optimizer, GradientMixin):
-            return
-        self.optimizer.raise_if_stalled()
-        # The guard never sees what Keras's loss scaler drops.
-        history, limit = self.history, self.optimizer.max_consecutive_skips
-        if (
-            history
-            and history.last_skip
-            and limit is not None
-            and history.streak > limit
-            and self.scaled
-        ):
-            assert self.recorder.plan is not None
-            weights = zip(self.recorder.plan.weights, history.last_skip.norms)
-            paths = [weight.label for weight, norm in weights if np.isnan(norm)]
-            streak, history.streak = history.streak, min(limit, 1)
-            raise backend.StepError(guard.stall_message(streak, limit, paths))
 
     def scalars(self, event: Event) -> dict[str, float]:
         """What TensorBoard gets for one update."""

@@ -1,7 +1,11 @@
-"""Training on batches larger than memory."""
+"""What surrounds the optimizer in a train step: the guard, exact pieces, and slices."""
 
+from tfgradkit.training import fitting
 from tfgradkit.training.lazy_dict import LazyDict
 from tfgradkit.training.prepare import prepare
 from tfgradkit.training.slicing import sliced
+from tfgradkit.training.state import guard_state
 
-__all__ = ["LazyDict", "prepare", "sliced"]
+fitting.install()
+
+__all__ = ["LazyDict", "guard_state", "prepare", "sliced"]

@@ -6,18 +6,17 @@ import dataclasses
 import functools
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfgradkit import _keras
 from tfgradkit._types import Nest
-from tfgradkit.backends import backend
 
 
 @dataclasses.dataclass
 class Term:
     """One output's loss."""
 
+    name: str
     value: tf.Tensor
     loss_weight: float
     divisor: tf.Tensor | None  # `None` for a sum.
@@ -25,7 +24,16 @@ class Term:
     objection: str | None  # Why its pieces cannot be combined.
 
 
-def measure(
+def losses(
+    model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest
+) -> tuple[list[Term], tf.Tensor]:
+    """Each output's loss, and the total as Keras's train step has it."""
+    terms: list[Term] = []
+    with _keras.losses_wrapped(model, functools.partial(_measure, terms)):
+        return terms, _keras.total_loss(model, x, y, y_pred, sample_weight)
+
+
+def _measure(
     terms: list[Term],
     loss: keras.Loss,
     loss_weight: float | None,
@@ -43,6 +51,7 @@ def measure(
     with _keras.patched(loss, call=recording):
         value = loss(y_true, y_pred, sample_weight)
     term = Term(
+        loss.name,
         tf.cast(value, keras.config.floatx()),
         1.0 if loss_weight is None else loss_weight,
         None,
@@ -101,22 +110,7 @@ def objection(model: keras.Model, terms: list[Term], added_losses: int) -> str |
             "`add_loss` or an activity regularizer gives a mean over examples, and the compiled "
             "loss is a sum, or a mean over a mask or sample weights"
         )
-    regularized = added_losses and any(
-        getattr(layer, "activity_regularizer", None) for layer in _keras.all_layers(model)
-    )
-    if regularized and not _activity_loss_is_a_mean():
-        return "this version of Keras sums activity regularizers over the batch"
     return None
-
-
-@functools.cache
-def _activity_loss_is_a_mean() -> bool:
-    def loss_of_two_rows() -> float:
-        layer = keras.layers.ActivityRegularization(l1=1.0, name="probe", dtype="float32")
-        layer(np.ones((2, 1), np.float32))
-        return float(layer.losses[0])
-
-    return backend.eagerly(loss_of_two_rows) == 1
 
 
 def weight(terms: list[Term], rows: int | tf.Tensor) -> tf.Tensor:

@@ -58,20 +58,20 @@ def sliced(
         size = count if by_size else (rows + count - 1) // count
         dtypes: dict[int, tf.DType | np.dtype] = {}
 
-        def step(part: Nest, part_rows: int | tf.Tensor, state: Nest) -> tuple[Nest, Nest]:
+        def step(part: Nest, part_rows: int | tf.Tensor) -> Nest:
             results = function(*part, **kwargs)
             if reduce != "concat":
                 leaves = enumerate(tf.nest.flatten(results))
                 dtypes.update({i: leaf.dtype for i, leaf in leaves if _is_16_bit(leaf)})
                 share = part_rows / rows if reduce == "mean" else None
                 results = scan.map_numbers(lambda x: _summand(x, share), results)
-            return results, state
+            return results
 
         if not tf.executing_eagerly():
             args = tf.nest.map_structure(
                 lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args
             )
-        total, _ = scan.scan(step, args, rows, size, (), concat=reduce == "concat")
+        total = scan.scan(step, args, rows, size, concat=reduce == "concat")
         leaves = tf.nest.flatten(total)
         for index, dtype in dtypes.items():
             leaves[index] = (

@@ -2,7 +2,7 @@
 
 from tfgradkit.backends.tensorflow import scan
 from tfgradkit.backends.tensorflow.arithmetic import new_plan
-from tfgradkit.backends.tensorflow.checkpoints import Checkpointed, foreign_children
+from tfgradkit.backends.tensorflow.checkpoints import Checkpointed, foreign_children, listing
 from tfgradkit.backends.tensorflow.gradients import (
     as_given,
     by_position,
@@ -19,20 +19,36 @@ from tfgradkit.backends.tensorflow.graphs import (
     inside_xla,
     is_eager,
     require,
+    trace_again,
     unconverted,
     when,
     with_callers_autograph,
 )
-from tfgradkit.backends.tensorflow.replicas import Replicas, replica_count
+from tfgradkit.backends.tensorflow.replicas import (
+    Replicas,
+    first_replicas_batch,
+    is_first_replica,
+    replica_count,
+)
 from tfgradkit.backends.tensorflow.rule import Rule
+from tfgradkit.backends.tensorflow.seeds import restart_draws, seeds_kept, shift_graph_seed
+from tfgradkit.backends.tensorflow.snapshots import (
+    Snapshot,
+    is_statistic,
+    leaves,
+    unaggregated,
+    variables_of,
+)
 from tfgradkit.backends.tensorflow.variables import (
     Precise,
     apply_change,
     as_tensor,
     assign,
     assign_row,
+    copies_here,
     first_copy,
     has_value,
+    known_value,
     new_variable,
     peek,
     read,

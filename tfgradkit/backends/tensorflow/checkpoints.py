@@ -7,32 +7,39 @@ optimizer knows none, and a built one must check them all first. So it reads the
 from __future__ import annotations
 
 import io
+import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.checkpoint.restore import CheckpointPosition
 
+from tfgradkit._types import Variable
 from tfgradkit.backends.tensorflow.variables import first_copy
 from tfgradkit.core.archive import Archive, parse_header
 
+WEIGHTS = "_trainable_variables"  # Under this name, as a stock optimizer has them.
 _VALUE = "VARIABLE_VALUE"
+_SCALER_STATE = ("step_counter", "dynamic_scale")
 
 
 class Checkpointed(tf.train.experimental.PythonState):
     """A node that saves `save()`, and gives `load` what it is restored from.
 
-    Restored from a stock optimizer's list of variables, it gives those to `load_list`.
+    Restored from a stock optimizer's list of variables, it has `of_list` make that an archive.
     """
 
     def __init__(
         self,
         save: Callable[[], Archive],
         load: Callable[[Archive], None],
-        load_list: Callable[[list[np.ndarray]], None] | None = None,
+        companions: Callable[[], list[object]] = list,
+        of_list: Callable[[list[np.ndarray], str], Archive | None] | None = None,
     ) -> None:
-        self._save, self._load, self._load_list = save, load, load_list
+        self._save, self._load, self._companions, self._of_list = save, load, companions, of_list
+        self._restores: weakref.WeakSet[Any] = weakref.WeakSet()
         # A child that leads back here. Not finding it makes a restore hand over its position.
         self._marker = tf.Module()
         self._marker.archive = self
@@ -76,20 +83,57 @@ class Checkpointed(tf.train.experimental.PythonState):
     def _arrive(self, child: CheckpointPosition) -> None:
         restore = child.checkpoint
         nodes = restore.object_graph_proto.nodes
-        bound = (nodes[i] for i, x in restore.object_by_proto_id.items() if x is self)
-        own = next(n for n in bound if child.proto_id in [edge.node_id for edge in n.children])
+        edges = list(map(_children, nodes))
+        bound = [i for i, x in restore.object_by_proto_id.items() if x is self and i >= 0]
+        own = next(i for i in bound if child.proto_id in edges[i].values())
+        owner = next((x for x in edges if own in (x.get("tfgradkit"), x.get("_variables"))), {})
         reader = tf.train.load_checkpoint(restore.save_path_string)
-        if own.attributes:
-            keys = {entry.name: entry.checkpoint_key for entry in own.attributes}
-            header = parse_header(reader.get_tensor(keys.pop("header")))
-            stored = {x: _Stored(reader, key, restore.shape_map[key]) for x, key in keys.items()}
-            return self._load(Archive(header, {x: stored[_key(x)] for x in header["arrays"]}))
-        assert self._load_list
-        listed = [edge.node_id for edge in own.children]
-        self._load_list([reader.get_tensor(nodes[i].attributes[0].checkpoint_key) for i in listed])
-        for node in listed:  # So that they count as consumed, and arrive no more.
+
+        def stored(entry: Any) -> _Stored:
+            return _Stored(reader, entry.checkpoint_key, restore.shape_map[entry.checkpoint_key])
+
+        listed = [] if nodes[own].attributes else list(edges[own].values())
+        if nodes[own].attributes:
+            entries = {entry.name: stored(entry) for entry in nodes[own].attributes}
+            header = parse_header(np.asarray(entries["header"]).item())
+            archive = Archive(header, {x: entries[_key(x)] for x in header["arrays"]})
+        elif "inner_optimizer" in owner:  # A loss scaler's, whose scale is restored by name.
+            archive, listed = None, [i for i in listed if i not in map(owner.get, _SCALER_STATE)]
+        else:
+            assert self._of_list
+            saved = [nodes[i].attributes[0] for i in listed]
+            name = saved[0].full_name.partition("/")[0]
+            archive = self._of_list([np.asarray(stored(entry)) for entry in saved], name)
+        orphans = _orphans(edges, owner) if archive else {}
+        if archive:
+            weights = {f"{i}.weight": stored(nodes[x].attributes[0]) for i, x in orphans.items()}
+            self._load(Archive(archive.header, archive.arrays | weights))
+        # So that they count as consumed, and arrive no more.
+        for node in (*listed, *orphans.values()):
             child.create_child_position(node).bind_object(self)
-        return None
+        self._restores.add(restore)
+        self.vouch()
+
+    def vouch(self) -> None:
+        """Tells the assertions of a restore that the `companions` were restored with this node."""
+        for restore in self._restores:
+            restore.object_by_proto_id.update({-id(x): x for x in self._companions()})
+
+
+def _orphans(edges: list[dict[str, int]], optimizer: dict[str, int]) -> dict[str, int]:
+    """By position, the weights that only an optimizer leads to.
+
+    Keras 3 hides layers that are kept in a list or a dict from a checkpoint of their model.
+    """
+    if WEIGHTS not in optimizer:
+        return {}
+    lists = {x.get(WEIGHTS) for x in edges if "tfgradkit" in x or "_iterations" in x}
+    named = {node for i, x in enumerate(edges) if i not in lists for node in x.values()}
+    return {i: node for i, node in edges[optimizer[WEIGHTS]].items() if node not in named}
+
+
+def _children(node: Any) -> dict[str, int]:
+    return {edge.local_name: edge.node_id for edge in node.children}
 
 
 def _key(name: str) -> str:
@@ -116,6 +160,14 @@ class _Stored:
         return np.asarray(self._reader.get_tensor(self._key), dtype)
 
 
+def listing(variables: list[Variable]) -> tf.Module:
+    """A child that holds `variables` by position, as a list would."""
+    node = tf.Module()
+    for position, variable in enumerate(variables):
+        node._track_trackable(variable, str(position))
+    return node
+
+
 def foreign_children(children: Mapping[str, object]) -> dict[str, object]:
     """Those of an optimizer's that its archive lacks: a subclass's `tf.Variable`s and objects."""
 
@@ -126,5 +178,5 @@ def foreign_children(children: Mapping[str, object]) -> dict[str, object]:
     return {
         name: child
         for name, child in children.items()
-        if name != "_trainable_variables" and any(map(is_foreign, tf.nest.flatten(child)))
+        if name != WEIGHTS and any(map(is_foreign, tf.nest.flatten(child)))
     }

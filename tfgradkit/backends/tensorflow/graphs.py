@@ -55,6 +55,11 @@ def require(condition: tf.Tensor, value: tf.Tensor, *message: object) -> tf.Tens
         return tf.identity(value)
 
 
+def trace_again() -> tf.Variable | None:
+    """Called in a function's first trace, has it traced once more. Keep the result alive."""
+    return None if tf.distribute.has_strategy() else tf.Variable(False, trainable=False)
+
+
 def eagerly(function: Callable[[], T], device: str | None = None) -> T:
     """Calls `function` outside every graph, replica, strategy scope and name scope.
 

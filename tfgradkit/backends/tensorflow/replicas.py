@@ -10,8 +10,10 @@ from typing import Generic, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.values_util import get_current_replica_id_as_int
 
 from tfgradkit import _keras
+from tfgradkit._types import Nest
 from tfgradkit.backends.tensorflow import arithmetic
 from tfgradkit.backends.tensorflow.gradients import Rows, summed
 from tfgradkit.backends.tensorflow.graphs import eagerly
@@ -40,6 +42,18 @@ class _Opaque(Generic[T]):
 
 def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def is_first_replica() -> bool:
+    return not get_current_replica_id_as_int()
+
+
+def first_replicas_batch(model: keras.Model, batch: Nest) -> Nest:
+    """From what an iterator of `fit` gives."""
+    own = model.distribute_strategy.experimental_local_results(batch)[0]
+    return tf.nest.map_structure(
+        lambda x: None if isinstance(x, tf.experimental.Optional) else x, own
+    )
 
 
 class Replicas:

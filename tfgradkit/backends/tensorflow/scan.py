@@ -13,8 +13,7 @@ from tfgradkit.backends.tensorflow import graphs
 
 Length: TypeAlias = tf.Tensor  # Or an int, where a trace knows it.
 Leaf: TypeAlias = tf.Tensor  # Or a number, an array, `tf.IndexedSlices` or `None`.
-# Takes a slice, its number of rows, and the state; returns results and the next state.
-Step = Callable[[Nest, Length, Nest], tuple[Nest, Nest]]
+Step = Callable[[Nest, Length], Nest]  # From a slice and its number of rows to results.
 
 
 def length(data: Nest, *, allow_empty: bool = False) -> Length:
@@ -67,22 +66,31 @@ def _cut(data: Nest, start: Length, rows: Length) -> Nest:
     return tf.nest.map_structure(cut, data)
 
 
-def scan(
-    step: Step, data: Nest, rows: Length, size: Length, state: Nest, *, concat: bool = False
-) -> tuple[Nest, Nest]:
-    """The sum, or concatenation, of `step`'s results on slices of `size` rows, and the last state.
+def take(data: Nest, rows: np.ndarray) -> Nest:
+    """Some rows of `data`, in that order."""
+
+    def gather(leaf: Leaf) -> Leaf:
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.concat(0, [_cut(leaf, int(row), 1) for row in rows])
+        return None if leaf is None else tf.gather(leaf, rows)
+
+    return tf.nest.map_structure(gather, data)
+
+
+def scan(step: Step, data: Nest, rows: Length, size: Length, *, concat: bool = False) -> Nest:
+    """The sum, or concatenation, of `step`'s results on slices of `size` rows.
 
     A result is a nest of numbers, arrays, tensors, `tf.IndexedSlices` and `None`s.
     """
     if isinstance(rows, int) and isinstance(size, int) and rows <= size:
-        results, state = step(data, rows, state)
-        return tf.nest.map_structure(lambda x: _merge([x], concat), results), state
+        results = step(data, rows)
+        return tf.nest.map_structure(lambda x: _merge([x], concat), results)
     if not tf.executing_eagerly():
-        return _scan_in_graph(step, data, rows, size, state, concat)
+        return _scan_in_graph(step, data, rows, size, concat)
     gathered: list[list[Leaf]] = []
     for start in range(0, rows, size):
         count = min(size, rows - start)
-        results, state = step(_cut(data, start, count), count, state)
+        results = step(_cut(data, start, count), count)
         leaves = tf.nest.flatten(results)
         if not start:
             structure, gathered = tf.nest.map_structure(lambda _: 0, results), [[] for _ in leaves]
@@ -91,7 +99,7 @@ def scan(
             own.append(leaf)
             if not concat and not isinstance(leaf, tf.IndexedSlices):
                 own[:] = [_merge(own, concat)]
-    return tf.nest.pack_sequence_as(structure, [_merge(own, concat) for own in gathered]), state
+    return tf.nest.pack_sequence_as(structure, [_merge(own, concat) for own in gathered])
 
 
 def _merge(leaves: list[Leaf], concat: bool) -> Leaf:
@@ -115,13 +123,11 @@ def _merge(leaves: list[Leaf], concat: bool) -> Leaf:
     return sum(dense[1:], dense[0])
 
 
-def _scan_in_graph(
-    step: Step, data: Nest, rows: Length, size: Length, state: Nest, concat: bool
-) -> tuple[Nest, Nest]:
+def _scan_in_graph(step: Step, data: Nest, rows: Length, size: Length, concat: bool) -> Nest:
     """The last slice, which may be short, runs first: its results give the loop its structure."""
     whole = (rows - 1) // size
     whole = whole if isinstance(whole, int) else tf.maximum(whole, 0)
-    results, state = step(_cut(data, whole * size, rows - whole * size), rows - whole * size, state)
+    results = step(_cut(data, whole * size, rows - whole * size), rows - whole * size)
     last = [
         None if x is None else x if tf.is_tensor(x) else tf.convert_to_tensor(x)
         for x in tf.nest.flatten(results)
@@ -140,17 +146,12 @@ def _scan_in_graph(
         return added, collected
 
     def body(
-        index: tf.Tensor, sums: list[tf.Tensor], arrays: list[tf.TensorArray], state: Nest
+        index: tf.Tensor, sums: list[tf.Tensor], arrays: list[tf.TensorArray]
     ) -> tuple[Nest, ...]:
-        results, state = step(_cut(data, index * size, size), size, state)
+        results = step(_cut(data, index * size, size), size)
         added, collected = split(tf.nest.flatten(results))
         sums = [tf.ensure_shape(total + x, total.shape) for total, x in zip(sums, added)]
-        return (
-            index + 1,
-            sums,
-            [array.write(index, x) for array, x in zip(arrays, collected)],
-            state,
-        )
+        return index + 1, sums, [array.write(index, x) for array, x in zip(arrays, collected)]
 
     sums, tails = split(last)
     arrays = [
@@ -159,8 +160,8 @@ def _scan_in_graph(
     ]
     with tf.control_dependencies([*sums, *tails]):
         first = tf.identity(0)
-    _, sums, arrays, state = tf.while_loop(
-        lambda index, *_: index < whole, body, (first, sums, arrays, state), parallel_iterations=1
+    _, sums, arrays = tf.while_loop(
+        lambda index, *_: index < whole, body, (first, sums, arrays), parallel_iterations=1
     )
     totals, heads = iter(sums), (array.concat() for array in arrays)
 
@@ -173,7 +174,7 @@ def _scan_in_graph(
             None if tail is None else _merge([next(heads), tail], True) if concat else next(totals)
         )
 
-    return tf.nest.pack_sequence_as(results, [join(tail) for tail in last]), state
+    return tf.nest.pack_sequence_as(results, [join(tail) for tail in last])
 
 
 def map_numbers(function: Callable[[Leaf], Leaf], results: Nest) -> Nest:

@@ -58,6 +58,14 @@ def first_copy(variable: Variable) -> tf.Variable:
     return _copies(variable)[0]
 
 
+def copies_here(variable: Variable) -> tuple[tf.Variable, ...]:
+    """In a replica, its own copy; elsewhere, all of them."""
+    copies = _copies(variable)
+    if len(copies) > 1 and tf.distribute.has_strategy() and tf.distribute.get_replica_context():
+        return (_keras.backing(variable)._get_on_device_or_primary(),)
+    return copies
+
+
 def set_path(variable: Variable, path: str) -> None:
     """Keras hands `update_step` the bare `tf.Variable`, which has no path of its own."""
     for each in (_keras.backing(variable), *_copies(variable)):
@@ -76,6 +84,13 @@ def peek(variable: Variable) -> np.ndarray:
         return first_copy(variable).numpy()
     with tf.init_scope():
         return first_copy(variable).numpy()
+
+
+def known_value(value: tf.Variable | tf.Tensor) -> np.ndarray | None:
+    """Its value now, unless it belongs to a trace."""
+    if isinstance(value, tf.Variable):
+        return peek(value) if has_value(value) else None
+    return tf.get_static_value(value)
 
 
 def read(variable: Variable, rows: Rows | None = None) -> tf.Tensor:
@@ -152,9 +167,15 @@ class Precise:
         return tf.where(rounded == stored, master, value)
 
     def write(self, value: tf.Tensor, rows: Rows | None = None) -> None:
-        for variable in (self.master, self.variable):
-            if variable is not None:
-                assign(variable, value, rows)
+        if self.master is not None:
+            assign(self.master, value, rows)
+        assign(self.variable, self._in_range(value), rows)
+
+    def _in_range(self, value: tf.Tensor) -> tf.Tensor:
+        """A step that is finite in float32 must not round to an infinite weight."""
+        if self.weight.dtype != "float16":
+            return value
+        return tf.clip_by_value(value, tf.float16.min.item(), tf.float16.max.item())
 
     def readable(self) -> Variable:
         """For clippers: real numbers in the dtype of computation, with the weight's `path`."""
@@ -170,4 +191,4 @@ class Precise:
 
     def close(self) -> None:
         if self.master is not None:
-            assign(self.variable, read(self.master))
+            assign(self.variable, self._in_range(read(self.master)))

@@ -1,0 +1,194 @@
+"""The train function of a model that steps a twin: Keras's own, with the guard around it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import types
+import warnings
+from collections.abc import Callable, Iterator
+
+import keras
+
+from tfgradkit import _keras
+from tfgradkit._keras import Logs
+from tfgradkit._types import Nest
+from tfgradkit.backends import backend
+from tfgradkit.core.checks import listed
+from tfgradkit.core.weights import path_of
+from tfgradkit.optimizers import LossScaleOptimizer, loss_scale, settings
+from tfgradkit.optimizers.mixin import GradientMixin, parts_of
+from tfgradkit.training import state
+from tfgradkit.training.train_step import TrainStep
+
+TrainFunction = Callable[[Iterator[Nest]], Logs]
+
+_STEPS_PER_CHECK = 32  # A check makes the host wait for the device.
+_MOST_RETRACES_IN_A_ROW = 10
+_MOST_TRIALS = 8
+
+
+def _make_train_function(make: Callable[..., object], model: keras.Model, force: bool) -> object:
+    """Leaves alone a model whose step is Keras's own and whose optimizer is a stock one."""
+    is_new = force or model.train_function is None
+    result = make(model, force)
+    if is_new and (_twins_held_by(model) or not _keras.has_stock_step(model)):
+        model.train_function = GuardedFunction(model, _Family(make, model.train_step))
+        if isinstance(getattr(model, "optimizer", None), LossScaleOptimizer):
+            _keras.save_with_compiled_optimizer(model)
+    return result
+
+
+def install() -> None:
+    _keras.wrap_make_train_function(_make_train_function)
+
+
+def another(model: keras.Model, function: TrainFunction) -> TrainFunction:
+    """One like the model's train `function`, not yet traced."""
+    if isinstance(function, GuardedFunction):
+        return GuardedFunction(model, function.family)
+    return _keras.made_aside(model, model.train_step, type(model).make_train_function)
+
+
+def is_one_batch(iterator: Iterator[Nest]) -> bool:
+    """Whether the caller is `train_on_batch`, and not `fit`."""
+    return isinstance(iterator, types.GeneratorType)
+
+
+def _twins_held_by(model: keras.Model) -> list[GradientMixin]:
+    """A train step's own `tf.function` is traced once, so not every twin can be seen at work."""
+    held = [model.optimizer] if _keras.has_stock_step(model) else backend.leaves(vars(model))
+    rules = [
+        x for each in held if isinstance(each, keras.Optimizer) for x in loss_scale.rules(each)
+    ]
+    return [rule for rule in rules if isinstance(rule, GradientMixin)]
+
+
+@dataclasses.dataclass
+class _Family:
+    """What the functions for one `compile` share."""
+
+    make: Callable[..., object]
+    step: Callable[[Nest], Logs]
+    twins: dict[int, GradientMixin] = dataclasses.field(default_factory=dict)
+    graphs: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    trials_left: int = _MOST_TRIALS
+
+
+class GuardedFunction:
+    def __init__(self, model: keras.Model, family: _Family) -> None:
+        self._model, self.family, self._alarm = model, family, _Alarm()
+        family.twins.update({id(twin): twin for twin in _twins_held_by(model)})
+        self._unchecked_steps = self._retraces_in_a_row = 0
+        self._renew()
+
+    def _renew(self) -> None:
+        self._function = _keras.made_aside(self._model, self._step, self.family.make)
+        self._seed_offset: int | None = None
+        self._traced_with: settings.Settings | None = None
+        self._has_traced = self._just_traced = False
+
+    def _step(self, data: Nest) -> Logs:
+        """In each replica: the model's own `train_step`, inside the guard."""
+        twins = self.family.twins
+        if self._seed_offset is None:
+            self._seed_offset = next(self.family.graphs)
+        backend.shift_graph_seed(self._seed_offset)
+        with state.begun(self._model) as (guard, applied):
+            logs = self.family.step(data)
+            twins.update({id(twin): twin for twin in applied})
+            if twins:
+                guard.settle()
+                self._alarm.set_by(guard)
+        if not backend.is_eager():
+            if guard.missed_some and not self._has_traced:
+                self._token = backend.trace_again()
+            self._has_traced = self._just_traced = True
+        return logs
+
+    def __call__(self, iterator: Iterator[Nest]) -> Logs:
+        model, twins = self._model, self.family.twins
+        batches = self._after_trial(iterator)
+        self._follow_settings()
+        for twin in twins.values():
+            parts_of(twin).epoch_end = None
+        logs = self._function(batches)
+        if twins:
+            if self._just_traced:
+                self._traced_with, self._just_traced = self._settings(), False
+            _keras.at_epoch_end(model).once = self._end_epoch
+            self._unchecked_steps += model.steps_per_execution
+            if self._unchecked_steps >= _STEPS_PER_CHECK or is_one_batch(iterator):
+                self._check()
+        return logs
+
+    def _after_trial(self, iterator: Iterator[Nest]) -> Iterator[Nest]:
+        """Shows a prepared step its first batches, until one tells whether they can be split."""
+        family, step = self.family, self.family.step
+        if not (family.trials_left and isinstance(step, TrainStep) and step.splits()):
+            return iterator
+        batch = next(iterator)
+        is_settled = step.try_out(backend.first_replicas_batch(self._model, batch))
+        family.trials_left = 0 if is_settled else family.trials_left - 1
+        return itertools.chain([batch], iterator)
+
+    def _settings(self) -> settings.Settings:
+        step, twins = self.family.step, self.family.twins.values()
+        own = [step.rewound] if isinstance(step, TrainStep) else []
+        return [*own, *(x for twin in twins for x in parts_of(twin).settings())]
+
+    def _follow_settings(self) -> None:
+        """A graph holds the settings that it was traced with, so a change needs a new one."""
+        if self._traced_with is None or settings.same(self._traced_with, self._settings()):
+            self._retraces_in_a_row = 0
+            return
+        self._retraces_in_a_row += 1
+        if self._retraces_in_a_row >= _MOST_RETRACES_IN_A_ROW:
+            raise ValueError(
+                f"A setting of the optimizer has changed before each of {self._retraces_in_a_row} "
+                "steps in a row, and each change traces the step again. Change it once an epoch, "
+                "or make it a `keras.Variable` and `assign` to that, or compile with `run_eagerly`."
+            )
+        self._renew()
+
+    def _end_epoch(self) -> None:
+        self._check()
+        for twin in self.family.twins.values():
+            parts_of(twin).end_epoch()
+
+    def _check(self) -> None:
+        """Gives the warnings and errors that a step cannot give under XLA."""
+        self._unchecked_steps, twins = 0, self.family.twins.values()
+        for twin in twins:
+            twin.raise_if_stalled()
+        loss_scale.raise_if_exhausted(getattr(self._model, "optimizer", None))
+        if self._alarm.has_gone_off() and not any(backend.peek(x.skipped_steps) for x in twins):
+            warnings.warn(
+                f"A batch would have left a NaN or an infinity among {listed(self._alarm.paths)}, "
+                "so it was kept out of them. Check the inputs for huge values.",
+                stacklevel=2,
+            )
+
+
+class _Alarm:
+    """Tells the host, once, that the first replica's moving statistics had to be put back."""
+
+    def __init__(self) -> None:
+        self._variable: keras.Variable | None = None
+        self._silenced = False
+        self.paths: list[str] = []
+
+    def set_by(self, guard: state.StateGuard) -> None:
+        if not (held := guard.snapshot.held) or not backend.is_first_replica():
+            return
+        self.paths = [path_of(x.variable) for x in held]
+        if self._variable is None:
+            device = held[0].copy.device
+            self._variable = backend.eagerly(lambda: backend.new_variable("alarm", "bool"), device)
+        backend.assign(self._variable, backend.read(self._variable) | guard.spoiled)
+
+    def has_gone_off(self) -> bool:
+        if self._silenced or self._variable is None:
+            return False
+        self._silenced = bool(backend.peek(self._variable))
+        return self._silenced
