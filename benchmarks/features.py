@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
-from benchmarks.timing import against, race, show
+from benchmarks.timing import against, paired, race, show
 from benchmarks.workloads import SETS, clipped, step
 
 STEPS = 200
@@ -154,8 +154,8 @@ def guard_cost():
             for kind, own in (("bare", make.__wrapped__), ("guarded", make)):
                 own(model, True)
                 functions[kind] = functools.partial(model.train_function, batches)
-            times = race(functions)
-            row += [times["bare"], f"{times['guarded'] / times['bare'] - 1:+.1%}"]
+            milliseconds, added = paired(functions["bare"], functions["guarded"])
+            row += [milliseconds, f"{added:+.1%}"]
         rows.append(row)
     show(
         "What the guard around the model adds to a step",

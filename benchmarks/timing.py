@@ -34,6 +34,16 @@ def race(functions):
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 
 
+def paired(base, other):
+    """`base`'s milliseconds, and the share that `other` adds: the median over adjacent calls."""
+    base(), other(), base(), other()
+    pairs, end = [], time.perf_counter() + 2 * SECONDS
+    while time.perf_counter() < end:
+        pairs += [(once(base), once(other)), (once(other), once(base))[::-1]]
+    added = statistics.median(second / first - 1 for first, second in pairs)
+    return 1e3 * statistics.median(first for first, _ in pairs), added
+
+
 def in_new_process(module, function, *arguments):
     """For peak memory and first calls, which earlier work would disturb."""
     call = f"import json, {module} as m; print(json.dumps(m.{function}(*{arguments!r})))"

@@ -243,7 +243,7 @@ def test_a_change_that_cannot_take_effect_is_refused():
     each_step = callbacks.LambdaCallback(
         on_train_batch_end=lambda i, logs: setattr(model.optimizer, "clipvalue", i + 1.0)
     )
-    with pytest.raises(ValueError, match="each of 10 steps.*keras.Variable"):
+    with pytest.raises(ValueError, match="each of 10 steps.*run_eagerly"):
         descend(model, 20, each_step)
     with pytest.raises(ValueError, match="`momentum` cannot change"):
         model.optimizer.momentum = 0.9

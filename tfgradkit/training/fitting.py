@@ -147,7 +147,7 @@ class GuardedFunction:
             raise ValueError(
                 f"A setting of the optimizer has changed before each of {self._retraces_in_a_row} "
                 "steps in a row, and each change traces the step again. Change it once an epoch, "
-                "or make it a `keras.Variable` and `assign` to that, or compile with `run_eagerly`."
+                "or compile with `run_eagerly=True`. A rate or a clip limit may be a variable."
             )
         self._renew()
 
