@@ -29,6 +29,8 @@ def _fresh_state(doctest_namespace):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    # An error keeps `fit`'s iterator in a cycle. Freed much later, it blocks for up to a minute.
+    gc.collect(1)
 
 
 @pytest.fixture

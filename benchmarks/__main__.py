@@ -8,7 +8,7 @@ import sys
 import keras
 import tensorflow as tf
 
-from benchmarks import data, features, growth, sparse, steps, timing
+from benchmarks import advice, data, features, growth, sparse, steps, timing, tools
 from benchmarks.workloads import SETS
 
 TABLES = {
@@ -21,6 +21,12 @@ TABLES = {
     "clippers": features.adaptive_cost,
     "fit": features.fit_with_callback,
     "guard": features.guard_cost,
+    "norms": tools.example_norms,
+    "probe": tools.probe_cost,
+    "noise": advice.noise_scale,
+    "noise-training": advice.noise_scale_in_training,
+    "rates": advice.suggested_rates,
+    "labels": advice.swapped_labels,
     "sparse": sparse.table,
     "data": data.table,
     "first": growth.first_calls,

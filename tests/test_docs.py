@@ -51,7 +51,7 @@ def test_transformer(capsys):
 
 def test_sick_networks(capsys):
     sick_networks.main()
-    assert capsys.readouterr().out.count("Usually") == 4
+    assert capsys.readouterr().out.count("Nothing looks wrong") == 1
 
 
 def test_corrupted_batches(capsys):

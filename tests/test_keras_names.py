@@ -22,7 +22,7 @@ OPTIMIZER = [
 MODEL = [
     "_call_has_training_arg", "_compute_loss", "_symbolic_build", "_compile_loss", "_loss_tracker",
     "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers", "_layers", "_losses",
-    "_trainable",
+    "_trainable", "_initial_epoch", "_functional",
 ]  # fmt: skip
 NAMES = {
     "optimizer": OPTIMIZER,
@@ -31,6 +31,8 @@ NAMES = {
     "compiled loss": ["_flat_losses"],
     "variable": ["_value", "_name", "_path"],
     "tf.Variable": ["_unique_id", "_serialize_to_tensors", "_copy_trackable_to_cpu"],
+    "functional": ["_inputs"],
+    "progress bar": ["_values_order"],
     "store": ["_h5_entry_path", "_h5_entry_group"],
     "mirrored variable": ["_get_on_device_or_primary"],
     "context": ["_seed", "_rng"],
@@ -55,6 +57,8 @@ def owners(tmp_path_factory):
         "tf.Variable": model.weights[0].value,
         "mirrored variable": shared,
         "context": context(),
+        "functional": model._functional,
+        "progress bar": keras.utils.Progbar(1),
         "store": store,
     }
 

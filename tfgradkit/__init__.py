@@ -13,7 +13,14 @@ if keras.config.backend() != "tensorflow":
 from tfgradkit import clipping, datasets, optimizers, schedules
 from tfgradkit.optimizers import GradientMixin, WeightSpec
 from tfgradkit.stats import GradientStats, GradientStatsCallback
-from tfgradkit.training import LazyDict, guard_state, prepare, sliced
+from tfgradkit.training import (
+    LazyDict,
+    example_norms,
+    find_learning_rate,
+    guard_state,
+    prepare,
+    sliced,
+)
 
 __all__ = [
     "GradientMixin",
@@ -23,6 +30,8 @@ __all__ = [
     "WeightSpec",
     "clipping",
     "datasets",
+    "example_norms",
+    "find_learning_rate",
     "guard_state",
     "optimizers",
     "prepare",

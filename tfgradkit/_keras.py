@@ -12,7 +12,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 import keras
+import numpy as np
+from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.trainers.data_adapters import get_data_adapter
 
 from tfgradkit._types import Array, Grad, Nest, Strategy, Variable
 
@@ -112,6 +115,13 @@ def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """`None` if the rate comes from a schedule or a function."""
     source = optimizer._learning_rate
     return source if isinstance(source, keras.Variable) else None
+
+
+def config_with_rate(optimizer: keras.Optimizer, rate: float) -> dict[str, object]:
+    """Its schedule, which may have no config, is never asked for one."""
+    other = object.__new__(type(optimizer))
+    vars(other).update(vars(optimizer), _learning_rate=keras.Variable(rate))
+    return other.get_config()
 
 
 def strategy_of(optimizer: keras.Optimizer) -> Strategy:
@@ -240,8 +250,7 @@ def made_aside(
     model: keras.Model, step: Callable[[Nest], Logs], make: Callable[..., object]
 ) -> Callable[..., Logs]:
     """The train function that `make` gives for `step`. The model keeps its own of both."""
-    own_step = {} if step == model.train_step else {"train_step": step}
-    with patched(model, train_function=None, **own_step):
+    with patched(model, train_function=None, train_step=step):
         make(model, True)
         return model.train_function
 
@@ -268,13 +277,45 @@ def frozen(layers: Sequence[keras.Layer]) -> Iterator[None]:
             layer._trainable = trainable
 
 
-def total_loss(model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest) -> Array:
-    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
+def total_loss(
+    model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest, training: bool = True
+) -> Array:
+    return model._compute_loss(x, y, y_pred, sample_weight, training)
 
 
 def build_for(model: keras.Model, data: Nest) -> None:
     """Builds the model, its losses, its metrics and its optimizer for batches like `data`."""
     model._symbolic_build(data_batch=data)
+
+
+def build_without_optimizer(model: keras.Model, data: Nest) -> None:
+    with trained_aside(model, None), model.distribute_strategy.scope():
+        build_for(model, data)
+
+
+def trained_aside(
+    model: keras.Model, optimizer: keras.Optimizer | None
+) -> contextlib.AbstractContextManager[None]:
+    """Within it `fit` applies `optimizer`, a step a call, and leaves none of its own traces."""
+    unset = dict.fromkeys(["train_function", "history", "_compile_config", "_initial_epoch"])
+    return patched(model, optimizer=optimizer, steps_per_execution=1, stop_training=False, **unset)
+
+
+def batches_of(x: Nest, y: Nest, sample_weight: Nest, rows: int) -> Iterator[Nest]:
+    """One pass over what `fit` takes, in order. Arrays are read `rows` at a time."""
+    adapter = get_data_adapter(x, y, sample_weight, rows)
+    is_plain = all(isinstance(leaf, np.ndarray) for leaf in keras.tree.flatten(x))
+    return iter(adapter.get_numpy_iterator() if is_plain else adapter.get_tf_dataset())
+
+
+def is_seed(variable: Variable) -> bool:
+    return variable.name == "seed_generator_state"
+
+
+def global_seeds() -> list[keras.Variable]:
+    """The state behind `keras.random` calls without a seed, if this thread has made one."""
+    generator = get_global_attribute("global_seed_generator")
+    return [generator.state] if generator else []
 
 
 @contextlib.contextmanager
@@ -303,6 +344,17 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
+
+
+def symbolic_inputs(model: keras.Model) -> list[keras.KerasTensor]:
+    """Those of a functional or a sequential model."""
+    return getattr(getattr(model, "_functional", None) or model, "_inputs", [])
+
+
+def forget_order(bar: keras.utils.Progbar | None) -> None:
+    """A progress bar shows its values in the order in which it first saw them."""
+    if bar is not None:
+        bar._values_order.clear()
 
 
 def mask_of(tensor: Array) -> Array | None:

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import re
 
 import keras
 import numpy as np
@@ -63,7 +64,7 @@ def test_every_key_is_right(mode):
         "clip_rate": [(norms > 1.8).mean()] * 2,
         "skipped_steps": [1, 1],
     }
-    assert set(history) == {"loss", *expected}
+    assert set(history) == {"loss", "grad_noise_scale", *expected}
     for key, values in expected.items():
         close(history[key], values, 1e-4)
 
@@ -117,12 +118,15 @@ def test_the_keys_reach_other_callbacks_in_any_order(place, tmp_path, capsys):
     )
     close(per_batch[3], history["grad_norm"][0])
     close(list(scalars(tmp_path / "train")["epoch_grad_norm"].values()), history["grad_norm"])
-    assert "grad_variance: " in capsys.readouterr().out
+    for line in capsys.readouterr().out.splitlines():
+        if keys := re.findall(r" - (\w+): ", line):
+            assert keys[: 1 + ("val_loss" in keys)] in (["loss"], ["loss", "val_loss"])
+            assert "grad_variance" in keys
 
 
-def scalars(folder):
+def scalars(folder, plugin="scalars"):
     events = EventAccumulator(str(folder), {"tensors": 0}).Reload()
-    tags = events.PluginTagToContent("scalars")
+    tags = events.PluginTagToContent(plugin)
     return {
         tag: {e.step: tf.make_ndarray(e.tensor_proto) for e in events.Tensors(tag)} for tag in tags
     }
@@ -142,6 +146,19 @@ def test_tensorboard_scalars_fall_on_exact_steps(tmp_path):
         close(list(found[tag].values()), np.linalg.norm(x[29::30], axis=1))
     close(found["layer_snr/net/only"][60], statistics(x[:60])[2], 1e-4)
     close(found["gradient/learning_rate"][90], 0.25)
+    for tag in ("gradient/grad_norm_max", "layer_norm_max/net/only"):
+        close(list(found[tag].values()), np.linalg.norm(x[:90], axis=1).reshape(3, 30).max(1))
+
+
+def test_tensorboard_gets_a_histogram_of_each_layers_gradient(tmp_path):
+    x = noise(60, 500)
+    feed(linear(SGD(), 500), x, batch_size=1, callbacks=[Callback(log_dir=tmp_path, log_every=20)])
+    found = scalars(tmp_path, "histograms")["layer_gradient/net/only"]
+    assert [step // 20 for step in found][:3] == [0, 1, 2]
+    for step, buckets in found.items():
+        reach = abs(x[step - 1]).max()
+        close(buckets[-1, 1], reach, 1e-3)
+        close(buckets[:, 2], np.histogram(x[step - 1], 30, (-reach, reach))[0], 0, 1)
 
 
 @pytest.mark.parametrize("package", [gk, keras])

@@ -28,11 +28,8 @@ def moments(series, decay, debias):
 def statistics(series, decay=0.99, debias=True):
     mean, variance, s = moments(series, decay, debias)
     variance = variance.mean()
-    return [
-        np.linalg.norm(series[-1]),
-        variance,
-        max(0, (mean**2).mean() - s * variance) / variance,
-    ]
+    r, lasting = (mean**2).mean() / variance, 0 if decay is None else (1 - decay) / (1 + decay)
+    return [np.linalg.norm(series[-1]), variance, r - min(r, s) * (1 - lasting / s) if s else r]
 
 
 def values(result):
@@ -61,12 +58,15 @@ def test_both_estimators_follow_their_formulas(interface, decay, debias):
 
 def test_unit_noise_reads_one_from_the_second_step():
     debiased, plain, seen = gk.GradientStats(), gk.GradientStats(debias=False), {}
+    snrs = []
     for step, grad in enumerate(noise(300, 40_000, 0.0), 1):
         debiased.update([grad]), plain.update([grad])
         if step in (1, 2, 10, 300):
             seen[step] = [stats.result()["grad_variance"] for stats in (debiased, plain)]
+            snrs += [debiased.result()["grad_snr"]] * (step > 1)
     close(list(seen.values()), [[0, 0.0099], [1, 0.02], [1, 0.095], [1, 0.95]], 0.03, 0)
-    assert float(debiased.result()["grad_snr"]) < 1e-3
+    for snr, sampling_error in zip(snrs, (1e-2, 2e-3, 2e-4)):
+        close(snr, 0.01 / 1.99, 0, sampling_error)
 
 
 @pytest.mark.parametrize("sparse", [False, True])

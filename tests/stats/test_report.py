@@ -9,10 +9,11 @@ from examples import sick_networks
 from tests.stats.test_callback import feed, linear
 from tests.support import close, fit, mlp, regression, zeros
 from tfgradkit.backends.tensorflow import describe, new_plan
-from tfgradkit.stats import table
-from tfgradkit.stats.diagnosis import LayerReport
-from tfgradkit.stats.history import MOST_POINTS, History
+from tfgradkit.stats import plot, table
+from tfgradkit.stats.diagnosis import FLAGS, LayerReport
+from tfgradkit.stats.history import MOST_COLUMNS, History
 from tfgradkit.stats.recorder import Event, Tally
+from tfgradkit.stats.spikes import Call
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_sick_networks_get_the_right_flags(network, flagged, clear, capsys):
     stats.summary()
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
-    assert sum("Usually" in line for line in lines) == len(set(flagged.values()))
+    assert {line.partition(": ")[0] for line in lines} & set(FLAGS) == set(flagged.values())
 
 
 def test_the_update_ratio_is_that_of_one_update():
@@ -70,7 +71,7 @@ def test_routine_overflows_flag_no_layer():
 def test_400_layers_fit_a_screen_with_every_flag_first():
     flags = {**dict.fromkeys(range(200), "vanishing"), 399: "exploding", 300: "zero"}
     reports = [LayerReport(f"layer_{i}", flags.get(i), 1.0, 1.0, 1.0) for i in range(400)]
-    _, shown, more, *_ = table.render("adam", History(new_plan([])), reports, 40)
+    _, shown, more, *_ = table.render("adam", History(new_plan([]), 0.99, True, False), reports, 40)
     names = [str(cell) for cell in shown.columns[0].cells]
     assert (len(names), names[:3], names[-1]) == (
         40,
@@ -90,8 +91,8 @@ def test_layer_names_stay_text(capsys):
     callback.summary()
     output, figure = capsys.readouterr().out, callback.plot()
     figure.savefig(io.BytesIO())
-    ticks = [label.get_text() for label in figure.axes[-1].get_xticklabels()]
-    assert ticks == ["m/[bold]x", r"m/$\broken{$", r"m/\x1b[2J:smile:"]
+    ticks = [label.get_text() for label in figure.axes[4].get_yticklabels()]
+    assert ticks == ["[bold]x", r"$\broken{$", r"\x1b[2J:smile:"]
     assert all(tick in output for tick in ticks)
 
 
@@ -101,20 +102,45 @@ def test_the_plot_shows_each_update():
         gk.GradientStatsCallback(),
     )
     feed(model, np.array([[3.0], [1.0], [2.0]]), batch_size=1, callbacks=[callback])
-    panels = {panel.get_title(): panel.lines[0].get_ydata() for panel in callback.plot().axes}
+    panels = {panel.get_title(): panel.lines[0].get_ydata() for panel in callback.plot().axes[:4]}
     close(
         [panels["Gradient norm before clipping"], panels["Learning rate"]],
         [[3, 1, 2], [0, 0.25, 0.5]],
     )
 
 
-def test_a_million_steps_stay_bounded_and_keep_their_spike():
-    history, one, tally = History(new_plan(describe([zeros()]))), np.ones(1), Tally()
-    for step in range(1_000_000):
-        history.add(
-            Event(step, True, False, 99.0 if step == 123_456 else 1.0, tally, one, one, one)
-        )
-    curves = history.curves()
-    assert MOST_POINTS // 2 <= len(curves["step"]) <= MOST_POINTS
-    assert curves["norm_max"].max() == 99
-    assert abs(curves["step"][curves["norm_max"].argmax()] - 123_456) < 1000
+@pytest.mark.filterwarnings("ignore:An update was skipped")
+def test_the_plot_marks_the_limit_the_spikes_and_the_skips():
+    x = np.ones((20, 1))
+    x[12], x[15] = 50, np.nan
+    model = linear(gk.optimizers.SGD(0.0, global_clipnorm=2.0), 1)
+    feed(model, x, batch_size=1, callbacks=[callback := gk.GradientStatsCallback()])
+    _, norm, _, _, layers, *_ = callback.plot().axes
+    marks = {line.get_label(): line.get_xydata()[0] for line in norm.lines}
+    close([marks["clip limit"][1], marks["spike"], marks["skipped"][0]], [2, [12, 50], 15])
+    close(layers.collections[0].get_array().ravel(), np.delete(x, 15))
+
+
+def test_long_labels_tell_blocks_apart():
+    names = [
+        f"backbone/transformer_layer_{i}/self_attention_layer/{part}"
+        for i in range(12)
+        for part in ("query", "attention_output")
+    ]
+    short = plot.short_names(names)
+    assert len(set(short)) == len(names)
+    assert max(map(len, short)) <= 40
+    assert "_11/" in short[-2]
+    assert short[-2].endswith("/query")
+
+
+def test_a_long_run_keeps_its_spike_in_a_bounded_heat_map():
+    history = History(new_plan(describe([zeros()])), 0.99, True, False)
+    for step in range(100_000):
+        norm = 99.0 if step == 12_345 else 1.0
+        numbers = (norm, norm, 0.1, np.nan, np.nan, Tally(), np.full(1, norm), None)
+        history.add(Event(step, True, False, *numbers), [Call(0, step, None, 1.0)])
+    edges, (norms,) = history.heat()
+    assert MOST_COLUMNS // 2 <= len(norms) <= MOST_COLUMNS
+    assert norms.max() == 99
+    assert edges[norms.argmax()] <= 12_345 < edges[norms.argmax() + 1]

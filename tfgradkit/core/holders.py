@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
@@ -12,13 +13,12 @@ from tfgradkit._types import Variable
 from tfgradkit.core.weights import Weight, path_of
 
 
-def _living(base: type) -> list[keras.Layer]:
-    """It searches the heap, which takes tens of milliseconds: too long for a step."""
+def living(base: type) -> list[Any]:
+    """All instances. It searches the heap, which takes tens of milliseconds."""
     kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    found = [x for x in gc.get_referrers(*set(kinds)) if issubclass(type(x), base)]
-    return [layer for layer in found if _keras.is_constructed(layer)]
+    return [x for x in gc.get_referrers(*set(kinds)) if issubclass(type(x), base)]
 
 
 def _identities(variables: Sequence[Variable]) -> list[int]:
@@ -28,7 +28,8 @@ def _identities(variables: Sequence[Variable]) -> list[int]:
 def holders(weights: Sequence[Weight], base: type = keras.Model) -> list[keras.Layer]:
     """The models that hold any of `weights`, the largest first."""
     wanted = set(_identities([weight.variable for weight in weights]))
-    found = [x for x in _living(base) if not wanted.isdisjoint(_identities(x.weights))]
+    models = filter(_keras.is_constructed, living(base))
+    found = [x for x in models if not wanted.isdisjoint(_identities(x.weights))]
     return sorted(found, key=lambda model: -len(model.weights))
 
 

@@ -49,16 +49,24 @@ class Estimates(NamedTuple):
     """Per-weight vectors that add up over weights. A weight never seen has no elements."""
 
     elements: Array
-    signal: Array  # Σ of squared means; if debiased, it can be negative.
+    signal: Array  # Σ of squared means.
     variance: Array
+    chance: Array  # What independent noise would add to the signal now; 0 unless debiased.
+    lasting_chance: Array  # The same in the long run.
     squared_norm: Array
 
     def statistics(self) -> dict[str, Array]:
         return {
             "grad_norm": ops.sqrt(self.squared_norm),
             "grad_variance": ops.divide_no_nan(self.variance, self.elements),
-            "grad_snr": ops.divide_no_nan(ops.maximum(self.signal, 0), self.variance),
+            "grad_snr": signal_to_noise(*self[1:5]),
         }
+
+
+def signal_to_noise(signal: Array, variance: Array, chance: Array, lasting_chance: Array) -> Array:
+    """Takes off what a young average adds. Taking off all of `chance` would leave 0 in training."""
+    youth = 1 - ops.divide_no_nan(lasting_chance, chance)
+    return ops.divide_no_nan(signal - ops.minimum(signal, chance) * youth, variance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +143,11 @@ class Estimator:
         mean_factor, spread_factor, leak = self.factors(sums)
         variance = spread_factor * sums.spread + leak * sums.mean_square
         signal = mean_factor * mean_factor * sums.mean_square
-        signal = signal - sums.concentration * variance if self.debias else signal
+        lasting = 0.0 if self.decay is None else (1 - self.decay) / (1 + self.decay)
+        noise = variance if self.debias else 0 * variance
+        chances = sums.concentration * noise, lasting * noise
         elements = ops.where(sums.total > 0, ops.convert_to_tensor(sizes, sums.total.dtype), 0)
-        return Estimates(elements, signal, variance, sums.norm * sums.norm)
+        return Estimates(elements, signal, variance, *chances, sums.norm * sums.norm)
 
     def factors(self, sums: Sums) -> tuple[Array, Array, Array]:
         """(a, b, c) such that the mean is a·μ, and the variance b·spread + c·μ²."""

@@ -9,25 +9,31 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 from rich.console import Console
 
 from tfgradkit._keras import Logs
+from tfgradkit._types import Nest
 from tfgradkit.backends import backend
 from tfgradkit.core import checks
 from tfgradkit.core.weights import labels
-from tfgradkit.stats import plot, table, taps
+from tfgradkit.stats import plot, progress, table, taps
 from tfgradkit.stats.diagnosis import LayerReport, diagnose
+from tfgradkit.stats.findings import Finding, find
 from tfgradkit.stats.gradient_stats import checked_decay
 from tfgradkit.stats.history import History
 from tfgradkit.stats.session import Session
-from tfgradkit.stats.watch import CALLS_PER_DRAIN, Setup, Watch, write_scalars
+from tfgradkit.stats.spikes import Spike, whole
+from tfgradkit.stats.tensorboard import Board
+from tfgradkit.stats.watch import KEYS, Pace, Setup, Watch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Watched: TypeAlias = "keras.Optimizer | Sequence[keras.Optimizer] | Mapping[str, keras.Optimizer]"
 
+_HISTORY_KEYS = ("step", "loss", "norm", "rate", "clipped", "skipped")
 _NO_GRADIENT = (
     "No gradient has reached GradientStatsCallback{}. Pass it to `fit`; if the model steps "
     "optimizers of its own, as a GAN does, give them as `optimizer=`."
@@ -35,7 +41,7 @@ _NO_GRADIENT = (
 
 
 class GradientStatsCallback(keras.callbacks.Callback):
-    """Puts gradient statistics into `fit`'s logs, and keeps what `summary` and `plot` show.
+    """Puts gradient statistics into `fit`'s logs, and says what is wrong with the training.
 
     It works with `gk` and stock optimizers, and changes neither the result nor the saved model.
 
@@ -44,9 +50,11 @@ class GradientStatsCallback(keras.callbacks.Callback):
         debias: As in `GradientStats`.
         optimizer: What to watch instead of `model.optimizer`: an optimizer, a list, or a dict by
             name. With several, each log key starts with the optimizer's name.
-        log_dir: Where to write TensorBoard scalars, overall and per layer.
-        log_every: The steps between those scalars, and between measurements of the
-            update-to-weight ratio.
+        log_dir: Where to write TensorBoard scalars, overall and per layer, and histograms.
+        log_every: The steps between those.
+        keys: Which keys to put into the logs; by default all that apply.
+        probe_every: The steps between the extra gradients of half a batch that give the noise
+            scale. `None` takes none.
 
     Example:
         >>> layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
@@ -64,18 +72,24 @@ class GradientStatsCallback(keras.callbacks.Callback):
         optimizer: Watched | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         log_every: int = 100,
+        keys: Sequence[str] | None = None,
+        probe_every: int | None = 10,
     ) -> None:
         super().__init__()
         self.decay, self.debias = checked_decay(decay), checks.flag("debias", debias)
         self.optimizer = optimizer
         self.log_dir = None if log_dir is None else os.path.expanduser(log_dir)
         self.log_every = checks.integer("log_every", log_every, at_least=1)
+        keys = [keys] if isinstance(keys, str) else keys
+        self.keys = None if keys is None else [checks.choice("keys", key, KEYS) for key in keys]
+        if probe_every is not None:
+            probe_every = checks.integer("probe_every", probe_every, at_least=1)
+        self.probe_every = probe_every
         self._watches: dict[str, Watch] = {}  # While a `fit` runs.
         self._last: dict[str, Watch] = {}  # The same, and afterwards.
         self._results: dict[str, History] = {}
         self._undo = contextlib.ExitStack()
-        self._writer: tf.summary.SummaryWriter | None = None
-        self._warned, self._calls = False, 0
+        self._warned = False
         if optimizer is not None:
             self._targets()
 
@@ -92,50 +106,39 @@ class GradientStatsCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.stop()
-        session, targets = Session.of(self.model), self._targets()
+        session, targets, params = Session.of(self.model), self._targets(), self.params or {}
         earlier = {watch.optimizer: self._results.get(name) for name, watch in self._last.items()}
         spare, self._results = [*session.spare_watches(), *self._last.values()], {}
+        can_probe = params.get("steps") != 1
+        pace = Pace(self.log_every, self.probe_every if can_probe else None)
         with contextlib.ExitStack() as undo:
-            watches = {}
+            watches, writer = {}, None
+            if self.log_dir is not None:
+                writer = backend.eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
+                undo.callback(writer.close)
             for name, outer, inner in targets:
-                setup = Setup(outer, inner, self.decay, self.debias, self.model.steps_per_execution)
+                setup = Setup(self.model, outer, inner, self.decay, self.debias)
                 free = (x for x in spare if x.setup == setup and not x.in_use)
                 watch = watches[name] = next(free, None) or Watch(setup)
+                prefix = f"{name}_" if len(targets) > 1 else ""
                 undo.callback(watch.stop)
-                watch.start(earlier.get(inner))
-            if self.log_dir is not None:
-                self._writer = backend.eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
-                undo.callback(self._writer.close)
-            undo.callback(self._drain)
+                board = writer and Board(writer, prefix, self.log_every, self.keys)
+                watch.start(earlier.get(inner), pace, board)
+            undo.callback(self._histories)
             self._undo, self._watches, self._last = undo.pop_all(), watches, watches
-        self._calls = 0
         session.join(self)
+        if params.get("verbose"):
+            progress.put_last(self.model, session.added_keys)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        Session.of(self.model).join(self)  # Another callback may have called `compile`.
+        session = Session.of(self.model)  # Another callback may have called `compile`.
+        session.join(self)
+        session.begin_epoch(epoch, (self.params or {}).get("steps"))
         for watch in self._watches.values():
-            watch.begin_epoch()
-
-    def watches(self) -> list[Watch]:
-        """What `Session` traces the step with."""
-        return list(self._watches.values())
-
-    def after_call(self, logs: Logs) -> Logs:
-        """What `Session` adds to one call's `logs`."""
-        steps = min(self.log_every, self.params.get("steps") or self.log_every)
-        added: Logs = {}
-        for name, watch in self._watches.items():
-            watch.after_call(max(1, steps // self.model.steps_per_execution))
-            prefix = f"{name}_" if len(self._watches) > 1 or "grad_norm" in logs else ""
-            added |= {prefix + key: value for key, value in watch.readings().items()}
-        self._calls += 1
-        if self._calls % CALLS_PER_DRAIN == 0:
-            self._drain()
-        return added
+            watch.recorder.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self._drain()
-        idle = [name for name, watch in self._watches.items() if watch.history is None]
+        idle = [name for name in self._watches if name not in self._histories()]
         if idle and not self._warned:
             self._warned = True
             warnings.warn(_NO_GRADIENT.format(f" from {checks.listed(idle)}"), stacklevel=2)
@@ -145,32 +148,79 @@ class GradientStatsCallback(keras.callbacks.Callback):
             session.close()
         self.stop()
 
-    def stop(self) -> None:
-        """Leaves the optimizers as they were. What has been seen is kept."""
-        self._undo.close()
-        self._watches, self._writer = {}, None
+    # What `Session` calls
 
-    def _drain(self) -> None:
+    def watches(self) -> list[Watch]:
+        return list(self._watches.values())
+
+    def added_logs(self, logs: Logs) -> Logs:
+        added: Logs = {}
         for name, watch in self._watches.items():
-            prefix = f"{name}_" if len(self._watches) > 1 else ""
-            for event in watch.drain():
-                if self._writer and event.applied and (event.step + 1) % self.log_every == 0:
-                    scalars = {prefix + tag: value for tag, value in watch.scalars(event).items()}
-                    write_scalars(self._writer, scalars, event.step + 1)
-            if watch.history:
-                self._results[name] = watch.history
+            readings = {key: x for key, x in watch.readings().items() if self._logs(key)}
+            is_shared = len(self._watches) > 1 or not logs.keys().isdisjoint(readings)
+            added |= {f"{name}_" * is_shared + key: x for key, x in readings.items()}
+        return added
+
+    def stop(self) -> None:
+        self._undo.close()
+        self._watches = {}
+
+    def _logs(self, key: str) -> bool:
+        return self.keys is None or key in self.keys
+
+    # Results
 
     def _histories(self) -> dict[str, History]:
-        self._drain()
+        for name, watch in self._watches.items():
+            watch.drain()
+            if watch.history:
+                self._results[name] = watch.history
         return self._results
+
+    def history(self) -> dict[str, np.ndarray]:
+        """Arrays with an entry per update or skip: step, loss, norm, rate, clipped and skipped.
+
+        `step` counts the updates before it. `loss` is that of its own batches, or NaN if the train
+        step reports none. With several optimizers, each key starts with the optimizer's name.
+        """
+        found: dict[str, np.ndarray] = {}
+        for name, history in self._histories().items():
+            columns = history.columns()
+            columns["skipped"] = ~columns["applied"] & (history.guarded or history.scaled)
+            prefix = f"{name}_" if len(self._last) > 1 else ""
+            found |= {prefix + key: columns[key] for key in _HISTORY_KEYS}
+        return found
+
+    def spikes(self) -> list[Spike]:
+        """Each norm far above the recent median, and each skip but a loss scaler's routine."""
+        found = [spike for history in self._histories().values() for spike in history.spikes.found]
+        return sorted(found, key=lambda spike: (spike.epoch, spike.batch))
+
+    def worst_batch(self) -> Nest | None:
+        """The data of the first skip or else of the largest spike, as `fit` got it; or `None`."""
+        seen = [history.spikes for history in self._histories().values()]
+        if faults := [x.first_fault for x in seen if x.first_fault]:
+            return whole(min(faults, key=lambda x: x.call[:2]).call.data)
+        largest = [x.largest for x in seen if x.largest]
+        return whole(max(largest, key=lambda x: x.spike.ratio).call.data) if largest else None
+
+    def findings(self) -> list[Finding]:
+        """What looks wrong and what to do, each as kind, layer and message; nothing if healthy."""
+        return [each for x in self._histories().values() for each in find(x, diagnose(x))]
 
     def layers(self) -> list[LayerReport]:
         """`summary`'s rows as data, in the model's order: name, flag, norm, snr, update_ratio."""
-        histories = self._histories().items()
-        return [row for name, x in histories for row in diagnose(x, self._last[name].scaled)]
+        return [row for history in self._histories().values() for row in diagnose(history)]
+
+    def noise_scales(self) -> dict[str, float]:
+        """Each layer's noise scale, in examples; nothing if the probe has not run."""
+        histories = self._histories().values()
+        return {
+            k: float(v) for x in histories for k, v in zip(x.layers.names, x.by_probe.values[1:])
+        }
 
     def summary(self, max_rows: int | None = 40) -> None:
-        """Prints a row per layer, flagged ones first, and the norms before the latest skip.
+        """Prints a row per layer, then the findings, a clip limit and a batch size.
 
         Args:
             max_rows: Beyond this many layers, it shows some, evenly spaced. `None` shows all.
@@ -181,12 +231,11 @@ class GradientStatsCallback(keras.callbacks.Callback):
         if not histories:
             console.print(_NO_GRADIENT.format(""), markup=False)
         for name, history in histories.items():
-            reports = diagnose(history, self._last[name].scaled)
-            for part in table.render(name, history, reports, max_rows):
+            for part in table.render(name, history, diagnose(history), max_rows):
                 console.print(part)
 
     def plot(self) -> Figure:
-        """A matplotlib figure: norm, SNR, learning rate and clip rate over time; norm by layer."""
+        """A matplotlib figure: loss, norm, rate and SNR over time, and each layer's norm."""
         if not (histories := self._histories()):
             raise ValueError(_NO_GRADIENT.format(""))
         return plot.draw(histories)

@@ -9,32 +9,10 @@ import numpy as np
 from tfgradkit.stats.history import RECENT_UPDATES, History
 from tfgradkit.stats.recorder import ABSENT
 
-_EXPLODING_RATIO, _EXPLODING_NORM, _VANISHING_RATIO = 1e3, 1e6, 1e-4
+_EXPLODING_NORM, _EXPLODING_PER_LOSS = 1e6, 1e3
+_VANISHING_RATIO, _VANISHING_MOVE, _RECOVERY = 1e-4, 1e-4, 10
 
-# In the order of the table, each with its rule and its usual cause.
-FLAGS = {
-    "non-finite": (
-        "NaN, infinite or too large to square in the latest skip",
-        "NaN in the inputs, log or sqrt at 0, or a rate that is too high",
-    ),
-    "exploding": (
-        f"a recent norm above {_EXPLODING_RATIO:g} times the last layer's median, "
-        f"or above {_EXPLODING_NORM:g}",
-        "a recurrent or deep stack that amplifies, unscaled data, or a rate that is too high",
-    ),
-    "missing": (
-        f"no gradient (None) in the last {RECENT_UPDATES} updates",
-        "the loss does not use the layer, or stop_gradient or an integer op cuts it off",
-    ),
-    "zero": (
-        f"exactly 0 in the last {RECENT_UPDATES} updates",
-        "dead ReLUs in or after the layer, or saturated outputs",
-    ),
-    "vanishing": (
-        f"every recent norm below {_VANISHING_RATIO:g} times the last layer's median",
-        "many saturating layers after it, or too small an initialization",
-    ),
-}
+FLAGS = ("non-finite", "exploding", "missing", "zero", "vanishing")  # In the order of the table.
 
 
 class LayerReport(NamedTuple):
@@ -47,35 +25,38 @@ class LayerReport(NamedTuple):
     update_ratio: float
 
 
-def diagnose(history: History, overflows_are_routine: bool) -> list[LayerReport]:
-    """A report on each layer, in the model's order."""
-    layers = history.layers
+def diagnose(history: History) -> list[LayerReport]:
+    """A report on each layer, in the model's order. No flag depends on that order."""
+    layers, unknown = history.layers, np.full(len(history.layers.names), np.nan)
     seen = [column[column != ABSENT] for column in history.recent_norms().T]
-    medians = [float(np.median(norms)) if norms.size else np.nan for norms in seen]
-    # The last layer's gradient has passed through no other, so it sets the scale.
-    reference = next((median for median in reversed(medians) if median > 0), np.nan)
+    medians = np.array([np.median(norms) if norms.size else np.nan for norms in seen])
+    # The loss sets the scale: a healthy norm is within a few powers of ten of it.
+    losses = np.abs(history.columns()["loss"][-RECENT_UPDATES:])
+    loss = np.median(losses[np.isfinite(losses)]) if np.isfinite(losses).any() else np.inf
+    exploding = medians > min(_EXPLODING_NORM, _EXPLODING_PER_LOSS * max(1, loss))
+    reference = np.nanmax(medians[~exploding], initial=0)
     at_fault = np.zeros(len(seen), bool)
-    if history.last_skip and (history.streak or not overflows_are_routine):
+    if history.last_skip and not history.spikes.latest_was_routine:
         at_fault = np.isnan(layers.norms(history.last_skip))
-    snrs = layers.snr(history.recent[-1]) if history.recent else np.full(len(seen), np.nan)
 
-    def flag(norms: np.ndarray, fault: bool) -> str | None:
-        if fault:
+    def flag(index: int, norms: np.ndarray) -> str | None:
+        if at_fault[index]:
             return "non-finite"
         if not norms.size:
             return "missing" if history.recent else None
-        peak = norms.max()
-        if peak > _EXPLODING_NORM or peak > _EXPLODING_RATIO * reference:
+        if exploding[index]:
             return "exploding"
-        if peak == 0:
+        if norms.max() == 0:
             return "zero"
-        return "vanishing" if peak < _VANISHING_RATIO * reference else None
+        # Behind a tiny layer scale, a gradient begins small and grows; or Adam makes up for it.
+        assert history.first_norms is not None
+        grows = norms.max() > _RECOVERY * history.first_norms[index]
+        is_stuck = not grows and not history.update_ratios[index] > _VANISHING_MOVE
+        return "vanishing" if is_stuck and norms.max() < _VANISHING_RATIO * reference else None
 
+    snrs = layers.snr(history.recent[-1]) if history.recent else unknown
+    numbers = np.array([medians, np.where(np.isnan(medians), np.nan, snrs), history.update_ratios])
     return [
-        LayerReport(
-            name, flag(norms, fault), median, float(snr) if norms.size else np.nan, float(moved)
-        )
-        for name, norms, fault, median, snr, moved in zip(
-            layers.names, seen, at_fault, medians, snrs, history.update_ratios
-        )
+        LayerReport(name, flag(index, seen[index]), *numbers[:, index].tolist())
+        for index, name in enumerate(layers.names)
     ]

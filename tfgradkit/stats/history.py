@@ -1,107 +1,102 @@
-"""What the host remembers of one optimizer's updates, in bounded memory."""
+"""What the host remembers of one optimizer's updates: a few numbers each, and the rest bounded."""
 
 from __future__ import annotations
 
+import array
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from tfgradkit.core.weights import labels
 from tfgradkit.engine.plan import Plan
-from tfgradkit.stats.recorder import ABSENT, Event
+from tfgradkit.stats.layers import Layers
+from tfgradkit.stats.noise import NoiseScale
+from tfgradkit.stats.recorder import Event
+from tfgradkit.stats.spikes import Call, Spikes
 
 RECENT_UPDATES = 50
 UPDATES_BEFORE_SKIP = 4
-MOST_POINTS = 1024
-
-
-class Layers:
-    """Weights grouped by their path without its last part, in the order of the weights."""
-
-    def __init__(self, plan: Plan) -> None:
-        names = {}
-        for position in sorted(plan.order):
-            weight = plan.weights[position]
-            layer = weight.path.rpartition("/")[0] or weight.path
-            names[position] = (layer, weight.label.removeprefix(weight.path))
-        distinct = {key: index for index, key in enumerate(dict.fromkeys(names.values()))}
-        self.names = labels(layer for layer, _ in distinct)
-        self._positions = np.array(list(names), int)
-        self._layer_of = np.array([distinct[key] for key in names.values()], int)
-
-    def sum(self, per_weight: np.ndarray) -> np.ndarray:
-        return np.bincount(self._layer_of, per_weight[self._positions], len(self.names))
-
-    def norms(self, event: Event) -> np.ndarray:
-        """`ABSENT` for a layer without any gradient, and NaN for one at fault."""
-        present = event.norms != ABSENT
-        norms = np.sqrt(self.sum(np.where(present, event.norms, 0) ** 2))
-        return np.where(self.sum(present) > 0, norms, ABSENT)
-
-    def snr(self, event: Event) -> np.ndarray:
-        return ratio(np.maximum(self.sum(event.signals), 0), self.sum(event.variances), 0)
-
-
-def ratio(top: np.ndarray, bottom: np.ndarray, otherwise: float) -> np.ndarray:
-    return np.divide(top, bottom, out=np.full(len(top), float(otherwise)), where=bottom > 0)
-
-
-class Point(NamedTuple):
-    """Consecutive updates, summed so that two points merge into one."""
-
-    updates: int
-    step: float
-    norm: float
-    snr: float
-    learning_rate: float
-    clipped: float
-    norm_max: float
-
-    def merged(self, other: Point) -> Point:
-        sums = Point(*(a + b for a, b in zip(self, other)))  # type: ignore[arg-type]
-        return sums._replace(norm_max=max(self.norm_max, other.norm_max))
+MOST_COLUMNS = 512
+PROBE_DECAY = 0.98
+_COLUMNS = ("step", "loss", "norm", "rate", "clipped", "applied", "clipped_norm", "snr")
 
 
 class History:
-    def __init__(self, plan: Plan) -> None:
-        self.layers = Layers(plan)
+    def __init__(self, plan: Plan, decay: float | None, guarded: bool, scaled: bool) -> None:
+        """`guarded` says that a twin was watched, and `scaled` that a loss scaler wraps it."""
+        self.layers, self.guarded, self.scaled = Layers(plan), guarded, scaled
         self.recent: deque[Event] = deque(maxlen=RECENT_UPDATES)
-        self.updates = self.skips = self.streak = 0
+        self._recent_norms: deque[np.ndarray] = deque(maxlen=RECENT_UPDATES)
+        self.first_norms: np.ndarray | None = None
+        self.updates = self.skips = 0
         self.last_skip: Event | None = None
         self.before_skip: list[Event] = []
+        self.spikes = Spikes(self.layers.names, guarded, scaled)
+        self.by_pieces, self.by_probe = NoiseScale(decay), NoiseScale(PROBE_DECAY)
+        self.batch_size: float | None = None  # An update's examples, at the latest probe.
+        self.clip_limit: float | None = None  # Of the global norm, if that is fixed.
         self.update_ratios = np.full(len(self.layers.names), np.nan)
-        self._points: list[Point] = []
-        self._updates_per_point = 1
+        self.dead_shares = np.full(len(self.layers.names), np.nan)
+        self.movements: list[tuple[int, float, float]] = []  # Step, median and largest ratio.
+        self._numbers = array.array("d")
+        self._heat: list[
+            tuple[int, np.ndarray]
+        ] = []  # A first step, and each layer's largest norm.
+        self._updates_per_column = 1
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, calls: Sequence[Call]) -> np.ndarray:
+        """Takes an update or a skip, and the calls that made it. Returns each layer's norm."""
+        losses = [call.loss for call in calls if call.loss is not None]
+        loss, norms = sum(losses) / len(losses) if losses else np.nan, self.layers.norms(event)
+        self._numbers.extend(
+            (event.step, loss, event.norm, event.rate, event.clipped, event.applied)
+        )
+        self._numbers.extend((event.clipped_norm, event.tally.snr))
+        self.spikes.add(event, norms, self._recent_norms, calls)
         if not event.applied:
-            self.skips, self.streak, self.last_skip = self.skips + 1, self.streak + 1, event
+            self.skips, self.last_skip = self.skips + 1, event
             self.before_skip = list(self.recent)[-UPDATES_BEFORE_SKIP:]
-            return
-        self.updates, self.streak = self.updates + 1, 0
+            return norms
+        self.first_norms = norms if self.first_norms is None else self.first_norms
         self.recent.append(event)
-        tally = event.tally
-        point = Point(
-            1, event.step + 1, event.norm, tally.snr, tally.learning_rate, event.clipped, event.norm
-        )
-        points = self._points
-        if points and points[-1].updates < self._updates_per_point:
-            points[-1] = points[-1].merged(point)
-            return
-        if len(points) == MOST_POINTS:
-            points[:] = map(Point.merged, points[::2], points[1::2])
-            self._updates_per_point *= 2
-        points.append(point)
+        self._recent_norms.append(norms)
+        if not np.isnan(event.noise):
+            self.by_pieces.add(np.array([event.noise]), np.array([event.true_square]))
+        self._add_heat(event.step, norms)
+        self.updates += 1
+        return norms
 
-    def curves(self) -> dict[str, np.ndarray]:
-        """Means over each point's updates; `norm_max` is their maximum, so no spike is lost."""
-        columns = dict(
-            zip(Point._fields, np.array(self._points, float).reshape(-1, len(Point._fields)).T)
-        )
-        return {k: x if k == "norm_max" else x / columns["updates"] for k, x in columns.items()}
+    def _add_heat(self, step: int, norms: np.ndarray) -> None:
+        """Columns merge by their maximum, so that no spike is lost."""
+        heat = self._heat
+        if self.updates % self._updates_per_column:
+            heat[-1] = heat[-1][0], np.maximum(heat[-1][1], norms)
+            return
+        if len(heat) == MOST_COLUMNS:
+            heat[:] = [(a[0], np.maximum(a[1], b[1])) for a, b in zip(heat[::2], heat[1::2])]
+            self._updates_per_column *= 2
+        heat.append((step, norms))
+
+    def add_update_ratios(self, step: int, ratios: np.ndarray) -> None:
+        self.update_ratios = ratios
+        if (moved := ratios[ratios > 0]).size:
+            self.movements.append((step, float(np.median(moved)), float(moved.max())))
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """An entry for each update or skip."""
+        numbers = np.array(self._numbers).reshape(-1, len(_COLUMNS))
+        kinds = {"step": int, "clipped": bool, "applied": bool}
+        return {key: x.astype(kinds.get(key, float)) for key, x in zip(_COLUMNS, numbers.T)}
+
+    def heat(self) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at the columns' edges, and `[layer, column]`."""
+        steps, norms = zip(*self._heat)
+        return np.array([*steps, self.recent[-1].step + 1]), np.array(norms).T
 
     def recent_norms(self) -> np.ndarray:
         """`[update, layer]`."""
-        norms = [self.layers.norms(event) for event in self.recent]
-        return np.array(norms).reshape(len(norms), len(self.layers.names))
+        return np.array(self._recent_norms).reshape(len(self.recent), len(self.layers.names))
+
+    def noise_scale(self) -> NoiseScale:
+        """An update's own pieces, where it has them, give an estimate at every step."""
+        return self.by_pieces if self.by_pieces.count else self.by_probe

@@ -34,8 +34,8 @@ class Moments:
 
         self._initial = np.outer(Sums(0.0, 0.0, 0.0, 0.0, 0.0, scale=1.0), np.ones(len(plan)))
         self._sums = new("sums", plan.arithmetic.wide, self._initial.shape, None, self._initial)
-        self._means, self._variances = buffers("mean"), buffers("variance") if elementwise else {}
-        self.variables = [self._sums, *self._means.values(), *self._variances.values()]
+        self.means, self._variances = buffers("mean"), buffers("variance") if elementwise else {}
+        self.variables = [self._sums, *self.means.values(), *self._variances.values()]
 
     def reset(self) -> None:
         backend.assign(self._sums, self._initial)
@@ -46,32 +46,32 @@ class Moments:
         for group, _, rows in gradient.parts:
             suits = self._estimator.suits_tables and not self._variances
             self._is_table.setdefault(group, rows is not None and suits)
-        tables, sums = [g for g, is_table in self._is_table.items() if is_table], self._read()
+        tables, sums = [g for g, is_table in self._is_table.items() if is_table], self.sums()
         if tables:
             sums, factors = fold(sums, gradient)
             for group in tables:
-                backend.rescale(self._means[group], factors[group.span.start])
+                backend.rescale(self.means[group], factors[group.span.start])
         # Of a table only some rows are read.
-        means = {g: x if g in tables else backend.read(x) for g, x in self._means.items()}
+        means = {g: x if g in tables else backend.read(x) for g, x in self.means.items()}
         sums, changes, variances = self._estimator.advance(
             sums, means, self._variances, gradient, applied, tables
         )
         del means  # A variable whose value is still held would be copied, not changed in place.
         backend.assign(self._sums, ops.stack(sums))
         for group, change in changes.items():
-            self.plan.at(group, backend.apply_change, self._means[group], change)
+            self.plan.at(group, backend.apply_change, self.means[group], change)
         for group, values in variances.items():
             backend.assign(self._variances[group], values)
         return sums
 
     def estimates(self, sums: Sums | None = None) -> Estimates:
-        return self._estimator.estimates(sums or self._read(), self._sizes)
+        return self._estimator.estimates(sums or self.sums(), self._sizes)
 
     def elementwise(self) -> dict[int, tuple[Array, Array]]:
         """Each element's mean and variance, by position."""
-        a, b, c = map(self.plan.split, self._estimator.factors(self._read()))
+        a, b, c = map(self.plan.split, self._estimator.factors(self.sums()))
         moments: dict[int, tuple[Array, Array]] = {}
-        for g, means in self._means.items():
+        for g, means in self.means.items():
             pair = (a[g] * means, b[g] * self._variances[g] + c[g] * means * means)
             moments.update(zip(g.positions, zip(*map(g.unstack, pair))))
         return moments
@@ -79,7 +79,7 @@ class Moments:
     def to_arrays(self) -> dict[str, Array]:
         """The live state, by position but for `sums`, which is in the plan's order."""
         arrays = {"sums": self._sums}
-        for name, buffers in (("mean", self._means), ("variance", self._variances)):
+        for name, buffers in (("mean", self.means), ("variance", self._variances)):
             for group, variable in buffers.items():
                 arrays |= {
                     f"{i}.{name}": x for i, x in zip(group.positions, group.unstack(variable))
@@ -91,7 +91,7 @@ class Moments:
         columns = dict(zip(order, np.asarray(arrays["sums"]).T))
         sums = Sums(*np.array([columns[i] for i in self.plan.order]).reshape(-1, 6).T)
         backend.assign(self._sums, np.array(sums._replace(scale=np.ones(len(self.plan)))))
-        for name, buffers in (("mean", self._means), ("variance", self._variances)):
+        for name, buffers in (("mean", self.means), ("variance", self._variances)):
             for group, variable in buffers.items():
                 scales = sums.scale[group.span] if name == "mean" else [1] * len(group.positions)
                 blank = np.zeros(variable.shape[group.stacked :], group.dtype)
@@ -101,5 +101,20 @@ class Moments:
                 ]
                 backend.assign(variable, group.stack(members))
 
-    def _read(self) -> Sums:
+    def products(self, gradient: Gradient) -> tuple[Array, Array]:
+        """Per weight: the inner product of `gradient` with the moving sum, and that sum's total."""
+        sums, products = self.sums(), {}
+        for group, values, rows in gradient.parts:
+            products[group] = ops.sum(values * backend.read(self.means[group], rows), group.axes)
+        return self.plan.join(products) * sums.scale * sums.total, sums.total
+
+    def kept(self, before: np.ndarray, after: np.ndarray, updates: int) -> np.ndarray:
+        """By what the moving sums have been multiplied, going by their totals."""
+        decay = self._estimator.decay
+        if decay is None:
+            return np.ones_like(before)
+        # A weight without a gradient keeps its total; and a total that has reached 1 stays there.
+        return np.where((after == before) & (before < 1 - 1e-9), 1, decay**updates)
+
+    def sums(self) -> Sums:
         return Sums(*ops.unstack(backend.read(self._sums)))

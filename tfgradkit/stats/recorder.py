@@ -32,12 +32,6 @@ class Tally(NamedTuple):
     learning_rate: Array = 0.0
     variance: Array = 0.0
     snr: Array = 0.0
-    noise: Array = 0.0  # Moving sums of the estimates of tr Σ and ‖G‖².
-    true_square: Array = 0.0
-
-    @property
-    def noise_scale(self) -> float:
-        return max(self.noise, 0) / self.true_square if self.true_square > 0 else 0.0
 
     def logs(self) -> dict[str, float]:
         updates = max(self.updates, 1)
@@ -49,7 +43,6 @@ class Tally(NamedTuple):
             "learning_rate": self.learning_rate,
             "clip_rate": self.clipped / updates,
             "skipped_steps": self.skipped,
-            "grad_noise_scale": self.noise_scale,
         }
 
 
@@ -60,13 +53,17 @@ class Event(NamedTuple):
     applied: bool
     clipped: bool
     norm: float
+    clipped_norm: float
+    rate: float
+    noise: float  # With `true_square`: tr Σ and ‖G‖², from the update's pieces; or NaN.
+    true_square: float
     tally: Tally
     norms: np.ndarray  # NaN for a weight at fault.
-    signals: np.ndarray
-    variances: np.ndarray
+    moments: np.ndarray  # A row for each argument of `signal_to_noise`.
 
 
-_SCALARS = 4 + len(Tally._fields)
+_OWN, _VECTORS = Event._fields.index("tally"), 5
+_SCALARS = _OWN + len(Tally._fields)
 
 
 class Recorder:
@@ -85,7 +82,7 @@ class Recorder:
         if self.plan is None:  # A step that was traced in an earlier `fit` holds these.
             self.plan, self.moments = plan, Moments(plan, self._estimator)
             self.tally = backend.new_variable("tally", wide, [len(Tally())])
-            width = _SCALARS + 3 * len(plan)
+            width = _SCALARS + _VECTORS * len(plan)
             self._ring = backend.new_variable("ring", wide, [self.capacity, width])
 
     def reset(self) -> None:
@@ -102,7 +99,7 @@ class Recorder:
         )
 
     def observe_dropped(
-        self, grads: Sequence[Grad], variables: Sequence[Variable], step: Array
+        self, grads: Sequence[Grad], variables: Sequence[Variable], step: Array, rate: Array
     ) -> None:
         """Counts a piece that Keras's loss scaler kept from the optimizer."""
         if self.plan is None:
@@ -111,7 +108,7 @@ class Recorder:
         own = [given.get(weight.key) for weight in self.plan.weights]
         gradient = backend.pack(self.plan, backend.by_position(self.plan, own, None))
         no = ops.convert_to_tensor(False)
-        decision = unguarded(gradient, step, 0.0)._replace(applied=no, skipped=~no)
+        decision = unguarded(gradient, step, rate)._replace(applied=no, skipped=~no)
         self._record(decision, self.moments.estimates())
 
     def _record(self, decision: Decision, estimates: Estimates) -> None:
@@ -120,7 +117,7 @@ class Recorder:
         old, norm = Tally(*ops.unstack(backend.read(self.tally))), gradient.norm()
         clipped = number(_was_clipped(decision))
         overall = Estimates(*ops.unstack(ops.sum(ops.stack(estimates), 1))).statistics()
-        after_update = self._with_noise(old, gradient, norm)._replace(
+        after_update = old._replace(
             updates=old.updates + 1,
             norm_sum=old.norm_sum + norm,
             norm_max=ops.maximum(old.norm_max, norm),
@@ -135,28 +132,13 @@ class Recorder:
         tally = ops.where(decision.applied, ops.stack(after_update), ops.stack(otherwise))
         backend.assign(self.tally, tally)
 
-        scalars = ops.stack([number(decision.step), number(decision.applied), clipped, norm])
+        after = norm if decision.clipped is None else decision.clipped.norm()
+        own = [decision.step, decision.applied, clipped, norm, after, decision.rate]
+        scalars = ops.stack([number(x) for x in (*own, *_noise(gradient, norm))])
         norms = ops.where(gradient.present, gradient.norms, ABSENT)
         norms = ops.where(decision.faults(), np.nan, norms)
-        row = ops.concatenate([scalars, tally, norms, estimates.signal, estimates.variance])
+        row = ops.concatenate([scalars, tally, norms, *estimates[1:5]])
         backend.assign_row(self._ring, ops.cast(old.events, "int64") % self.capacity, row)
-
-    def _with_noise(self, tally: Tally, gradient: Gradient, norm: Array) -> Tally:
-        """McCandlish et al. 2018: a piece of n examples has E‖g‖² = ‖G‖² + tr Σ / n."""
-        if gradient.pieces is None:
-            return tally
-        pieces, count, weighted_squares = ops.unstack(gradient.pieces)
-        noise = (weighted_squares - count * norm**2) / (pieces - 1)
-        true_square = norm**2 - noise / count
-        # After a resume in mid-window, the pieces that were measured are not all of them.
-        known = (pieces > 1) & (ops.abs(count - gradient.count) <= 1e-6 * count)
-        decay = 1.0 if self._estimator.decay is None else self._estimator.decay
-        return tally._replace(
-            noise=ops.where(known, decay * tally.noise + noise, tally.noise),
-            true_square=ops.where(
-                known, decay * tally.true_square + true_square, tally.true_square
-            ),
-        )
 
     def begin_epoch(self) -> None:
         if self.plan is not None:
@@ -170,13 +152,24 @@ class Recorder:
         end = int(Tally(*backend.peek(self.tally)).events)
         start, self._drained = max(self._drained, end - self.capacity + 1), end
         rows = backend.peek(self._ring)[np.arange(start, end) % self.capacity]
-        vectors = self.plan.by_position(rows[:, _SCALARS:].reshape(len(rows), 3, len(self.plan)))
+        vectors = self.plan.by_position(
+            rows[:, _SCALARS:].reshape(len(rows), _VECTORS, len(self.plan))
+        )
         return [
-            Event(int(step), bool(applied), bool(clipped), norm, Tally(*tally), *own)
-            for (step, applied, clipped, norm, *tally), own in zip(
-                rows[:, :_SCALARS].tolist(), vectors
-            )
+            Event(int(x[0]), bool(x[1]), bool(x[2]), *x[3:_OWN], Tally(*x[_OWN:]), own[0], own[1:])  # type: ignore
+            for x, own in zip(rows[:, :_SCALARS].tolist(), vectors)
         ]
+
+
+def _noise(gradient: Gradient, norm: Array) -> tuple[Array, Array]:
+    """McCandlish et al. 2018: a piece of n examples has E‖g‖² = ‖G‖² + tr Σ / n."""
+    if gradient.pieces is None:
+        return np.nan, np.nan
+    pieces, count, weighted_squares = ops.unstack(gradient.pieces)
+    noise = (weighted_squares - count * norm**2) / (pieces - 1)
+    # After a resume in mid-window, the pieces that were measured are not all of them.
+    known = (pieces > 1) & (ops.abs(count - gradient.count) <= 1e-6 * count)
+    return ops.where(known, noise, np.nan), norm**2 - noise / count
 
 
 def _was_clipped(decision: Decision) -> Array | float:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import keras
@@ -12,13 +16,15 @@ import tensorflow as tf
 from tfgradkit import _keras
 from tfgradkit._keras import Logs
 from tfgradkit._types import Nest
+from tfgradkit.backends import backend
+from tfgradkit.stats.spikes import Call
 from tfgradkit.stats.watch import Reading, Watch
 from tfgradkit.training import fitting
 
 
 class Listener(Protocol):
     def watches(self) -> list[Watch]: ...
-    def after_call(self, logs: Logs) -> Logs: ...
+    def added_logs(self, logs: Logs) -> Logs: ...
     def stop(self) -> None: ...
 
 
@@ -27,7 +33,7 @@ class _Traced:
     """The latest watched function. The plain one keeps it, so `compile` drops the two together."""
 
     watches: list[Watch]
-    function: fitting.TrainFunction
+    function: Callable[..., Nest]
 
 
 class Session:
@@ -36,6 +42,14 @@ class Session:
     def __init__(self, model: keras.Model) -> None:
         self._model, self._fit, self._plain = model, _fit_of(model), model.train_function
         self._listeners: list[Listener] = []
+        self.added_keys: set[str] = set()
+        # The next batch and its iterator, once a probe has looked. Holding an iterator for longer
+        # can block the garbage collector for a minute, while TensorFlow waits for its thread.
+        self._ahead: list[tuple[Nest, Iterator[Nest]]] = []
+        self.begin_epoch(0, None)
+
+    def begin_epoch(self, epoch: int, batches: int | None) -> None:
+        self._epoch, self._batch, self._batches = epoch, 0, batches
 
     @staticmethod
     def of(model: keras.Model) -> Session:
@@ -46,7 +60,7 @@ class Session:
             session.close()  # An interrupt kept `on_train_end` from running.
         model.make_train_function()
         model.train_function = session = Session(model)
-        _keras.at_epoch_end(model).added_keys = _readings
+        _keras.at_epoch_end(model).added_keys = session._final_readings
         return session
 
     def join(self, listener: Listener) -> None:
@@ -71,9 +85,14 @@ class Session:
                 watch.detach()
             return self._plain(iterator)
         try:
-            logs = dict(self._function_for(watches)(iterator) or {})
+            logs = self._step(watches, iterator)
+            # Each batch has to pass the host, so the steps are not run in one graph.
+            with contextlib.suppress(StopIteration):
+                for _ in range(self._model.steps_per_execution - 1):
+                    logs = self._step(watches, iterator)
             for listener in self._listeners:
-                logs |= listener.after_call(logs)
+                logs |= (added := listener.added_logs(logs))
+                self.added_keys.update(added)
         except (StopIteration, tf.errors.OutOfRangeError):
             raise
         except BaseException:
@@ -81,18 +100,44 @@ class Session:
             raise
         return logs
 
-    def _function_for(self, watches: list[Watch]) -> fitting.TrainFunction:
+    def _step(self, watches: list[Watch], iterator: Iterator[Nest]) -> Logs:
+        function = self._function_for(watches)
+        is_held = self._ahead and self._ahead[0][1] is iterator
+        batch, self._ahead = self._ahead[0][0] if is_held else next(iterator), []
+
+        def next_batch() -> Nest | None:
+            if not self._ahead and self._batch + 1 < (self._batches or math.inf):
+                self._ahead = [(ahead, iterator) for ahead in itertools.islice(iterator, 1)]
+            return self._ahead[0][0] if self._ahead else None
+
+        for watch in watches:
+            watch.before_step(batch, next_batch)
+        loss = None
+        try:
+            logs, loss = function(iter([batch]))
+        finally:  # A step that raises has made its last skip.
+            for watch in watches:
+                watch.after_step(Call(self._epoch, self._batch, batch, loss))
+        self._batch += 1
+        return dict(logs or {})
+
+    def _final_readings(self, logs: Logs) -> Logs:
+        for watch in self._watches():
+            watch.drain()
+        return {key: float(value) for key, value in logs.items() if isinstance(value, Reading)}
+
+    def _function_for(self, watches: list[Watch]) -> Callable[..., Nest]:
         for watch in watches:
             watch.attach()
         traced = getattr(self._plain, "watched", None)
         if traced is None or traced.watches != watches:
-            traced = self._plain.watched = _Traced(
-                watches, fitting.another(self._model, self._plain)
-            )
+            around = functools.partial(_with_loss, self._model)
+            function = fitting.another(self._model, self._plain, around)
+            traced = self._plain.watched = _Traced(watches, function)
         return traced.function
 
     def close(self) -> None:
-        listeners, self._listeners = self._listeners, []
+        listeners, self._listeners, self._ahead = self._listeners, [], []
         if self._model.train_function is self:
             self._model.train_function = self._plain
         for listener in listeners:
@@ -104,5 +149,26 @@ def _fit_of(model: keras.Model) -> object:
     return getattr(model, "history", None)
 
 
-def _readings(logs: Logs) -> Logs:
-    return {key: float(value) for key, value in logs.items() if isinstance(value, Reading)}
+def _with_loss(model: keras.Model, step: Callable[[Nest], Logs], data: Nest) -> tuple[Logs, Nest]:
+    """The step's logs, and its own loss: theirs is a mean over the epoch, which one NaN spoils."""
+    given: list[tuple[tf.Tensor, tf.Tensor]] = []
+
+    def noting(update: Callable[..., object], values: Nest, sample_weight: Nest = None) -> object:
+        count = tf.reduce_sum(tf.cast(1 if sample_weight is None else sample_weight, tf.float32))
+        given.append((tf.reduce_mean(tf.cast(values, tf.float32)), count))
+        return update(values, sample_weight)
+
+    with contextlib.ExitStack() as stack:
+        for metric in model.metrics:
+            if metric.name == "loss" and type(metric) is keras.metrics.Mean:
+                noted = functools.partial(noting, metric.update_state)
+                stack.enter_context(_keras.patched(metric, update_state=noted))
+        logs = step(data)
+    if not (given := [pair for pair in given if backend.is_usable(pair[0])]):
+        reported = logs.get("loss") if isinstance(logs, dict) else None
+        return logs, None if reported is None else tf.reduce_mean(tf.cast(reported, tf.float32))
+    loss, count = given[0]
+    sums = tf.stack([tf.where(count > 0, loss * count, 0), count])
+    if backend.replica_count() > 1:
+        sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+    return logs, sums[0] / sums[1]

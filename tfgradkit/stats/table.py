@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tfgradkit.stats import findings
 from tfgradkit.stats.diagnosis import FLAGS, LayerReport
 from tfgradkit.stats.history import History
 from tfgradkit.stats.recorder import ABSENT
@@ -28,21 +29,31 @@ def render(
     shown = sorted(
         _chosen(reports, max_rows), key=lambda index: (order[reports[index].flag], index)
     )
-    table = _table(["flag", "norm", "SNR", "update/weight"])
-    for report in (reports[index] for index in shown):
-        flag = Text(report.flag or "", "bold red")
-        table.add_row(Text(printable(report.name)), flag, *map(_number, report[2:]))
+    table, noise = _table(["flag", "norm", "SNR", "update/weight"]), history.by_probe
+    if noise.count:
+        table.add_column("noise scale", justify="right", no_wrap=True)
+    for index in shown:
+        name, flag, *numbers = reports[index]
+        cells: list[Text | str] = [
+            Text(printable(name)),
+            Text(flag or "", "bold red"),
+            *map(_number, numbers),
+        ]
+        if noise.count:
+            cells.append(_noise_scale(noise.values[index + 1], noise.is_bound[index + 1]))
+        table.add_row(*cells)
     yield table
     if len(shown) < len(reports):
         yield Text(f"{len(reports) - len(shown)} more layers: `summary(max_rows=None)` shows all.")
-    for flag_name, (rule, cause) in FLAGS.items():
-        if count := sum(report.flag == flag_name for report in reports):
-            yield Text.assemble(
-                (f"{flag_name} ({count})", "bold red"), f": {rule}. Usually {cause}."
-            )
-    if history.last_skip:
+    if history.last_skip and not history.spikes.latest_was_routine:
         yield Text(f"Norms up to the latest skip, at step {history.last_skip.step}:", "bold")
         yield _before_skip(history, max_rows)
+    found = findings.find(history, reports)
+    for finding in found:
+        yield Text.assemble((finding.kind, "bold red"), f": {printable(finding.message)}")
+    if not found:
+        yield Text("Nothing looks wrong.", "bold green")
+    yield from map(Text, findings.advice(history, found))
 
 
 def _chosen(reports: list[LayerReport], max_rows: int | None) -> list[int]:
@@ -82,6 +93,10 @@ def _table(columns: Sequence[str]) -> Table:
     for column in columns:
         table.add_column(column, justify="left" if column == "flag" else "right", no_wrap=True)
     return table
+
+
+def _noise_scale(value: float, is_bound: bool) -> str:
+    return "-" if np.isnan(value) else f"{'>' * bool(is_bound)}{float(f'{value:.2g}'):,.6g}"
 
 
 def _number(value: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import types
 import warnings
@@ -22,6 +23,7 @@ from tfgradkit.training import state
 from tfgradkit.training.train_step import TrainStep
 
 TrainFunction = Callable[[Iterator[Nest]], Logs]
+Around = Callable[[Callable[[Nest], Logs], Nest], Nest]
 
 _STEPS_PER_CHECK = 32  # A check makes the host wait for the device.
 _MOST_RETRACES_IN_A_ROW = 10
@@ -43,11 +45,12 @@ def install() -> None:
     _keras.wrap_make_train_function(_make_train_function)
 
 
-def another(model: keras.Model, function: TrainFunction) -> TrainFunction:
-    """One like the model's train `function`, not yet traced."""
+def another(model: keras.Model, function: TrainFunction, around: Around) -> Callable[..., Nest]:
+    """One like the model's train `function`, whose step is `around(step, data)`."""
     if isinstance(function, GuardedFunction):
-        return GuardedFunction(model, function.family)
-    return _keras.made_aside(model, model.train_step, type(model).make_train_function)
+        return GuardedFunction(model, function.family, around)
+    step = functools.partial(around, model.train_step)
+    return _keras.made_aside(model, step, type(model).make_train_function)
 
 
 def is_one_batch(iterator: Iterator[Nest]) -> bool:
@@ -76,14 +79,15 @@ class _Family:
 
 
 class GuardedFunction:
-    def __init__(self, model: keras.Model, family: _Family) -> None:
-        self._model, self.family, self._alarm = model, family, _Alarm()
+    def __init__(self, model: keras.Model, family: _Family, around: Around | None = None) -> None:
+        self._model, self.family, self._alarm, self._around = model, family, _Alarm(), around
         family.twins.update({id(twin): twin for twin in _twins_held_by(model)})
         self._unchecked_steps = self._retraces_in_a_row = 0
         self._renew()
 
     def _renew(self) -> None:
-        self._function = _keras.made_aside(self._model, self._step, self.family.make)
+        step = functools.partial(self._around, self._step) if self._around else self._step
+        self._function = _keras.made_aside(self._model, step, self.family.make)
         self._seed_offset: int | None = None
         self._traced_with: settings.Settings | None = None
         self._has_traced = self._just_traced = False
@@ -125,8 +129,10 @@ class GuardedFunction:
     def _after_trial(self, iterator: Iterator[Nest]) -> Iterator[Nest]:
         """Shows a prepared step its first batches, until one tells whether they can be split."""
         family, step = self.family, self.family.step
-        if not (family.trials_left and isinstance(step, TrainStep) and step.splits()):
+        if not (isinstance(step, TrainStep) and step.splits()):
             return iterator
+        if not family.trials_left:  # Keras 3.10 would trace again for another kind of iterator.
+            return iterator if self._model.steps_per_execution > 1 else iter([next(iterator)])
         batch = next(iterator)
         is_settled = step.try_out(backend.first_replicas_batch(self._model, batch))
         family.trials_left = 0 if is_settled else family.trials_left - 1

@@ -14,7 +14,7 @@ from tfgradkit.backends import backend
 from tfgradkit.core.checks import listed
 from tfgradkit.optimizers import calls
 from tfgradkit.optimizers.loss_scale import require_twin
-from tfgradkit.training import loss_weight, state, trial
+from tfgradkit.training import batches, loss_weight, state, trial
 from tfgradkit.training.tallies import Tallies
 
 scan = backend.scan
@@ -45,17 +45,17 @@ def _refusal(reason: str) -> ValueError:
 
 class TrainStep:
     def __init__(self, model: keras.Model, micro_batch_size: int | None) -> None:
-        self._model, self._micro_batch_size = model, micro_batch_size
+        self._model, self.micro_batch_size = model, micro_batch_size
         self.rewound: tuple[Variable, ...] = ()
 
     def splits(self) -> bool:
         rule = rule_of(self._model)
         replicas = _keras.strategy_of(rule).num_replicas_in_sync
-        return bool(self._micro_batch_size or rule.gradient_accumulation_steps or replicas > 1)
+        return bool(self.micro_batch_size or rule.gradient_accumulation_steps or replicas > 1)
 
     def try_out(self, data: Nest) -> bool:
         """Refuses a model whose pieces do not add up. Returns whether `data` could tell."""
-        model, size, batch = self._model, self._micro_batch_size, self._unpacked(data)
+        model, size, batch = self._model, self.micro_batch_size, self._unpacked(data)
         slices = size is not None and scan.length(batch, allow_empty=True) > size
         stateful = [x.name for x in _keras.all_layers(model) if getattr(x, "stateful", False)]
         if slices and stateful:
@@ -69,10 +69,7 @@ class TrainStep:
 
     def _unpacked(self, data: Nest) -> Nest:
         """Inputs, targets and sample weights as tensors, with the model built for them."""
-        batch = keras.utils.unpack_x_y_sample_weight(data)
-        batch = tf.nest.map_structure(
-            lambda x: x if x is None else keras.ops.convert_to_tensor(x), batch
-        )
+        batch = batches.unpacked(data)
         _keras.build_for(self._model, batch)
         return batch
 
@@ -91,7 +88,7 @@ class TrainStep:
         return model.get_metrics_result()
 
     def _over_slices(self, batch: Nest, first: tf.Tensor) -> Sums:
-        model, size = self._model, self._micro_batch_size
+        model, size = self._model, self.micro_batch_size
         rows = scan.length(first if size is None else batch, allow_empty=True)
         if size is None:
             return self._slice(batch, rows, rows)

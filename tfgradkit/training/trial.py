@@ -130,7 +130,7 @@ class _Trial:
         changed = [
             held
             for held in self.start.changed(self._variables)
-            if id(held.variable) not in exempt and held.variable.name != "seed_generator_state"
+            if id(held.variable) not in exempt and not _keras.is_seed(held.variable)
         ]
         if not changed:
             return Outcome()

@@ -1,6 +1,6 @@
 """The TensorFlow back end. The rest of the library uses only the names exported here."""
 
-from tfgradkit.backends.tensorflow import scan
+from tfgradkit.backends.tensorflow import per_example, scan
 from tfgradkit.backends.tensorflow.arithmetic import new_plan
 from tfgradkit.backends.tensorflow.checkpoints import Checkpointed, foreign_children, listing
 from tfgradkit.backends.tensorflow.gradients import (
@@ -18,9 +18,11 @@ from tfgradkit.backends.tensorflow.graphs import (
     eagerly,
     inside_xla,
     is_eager,
+    is_usable,
     require,
     trace_again,
     unconverted,
+    unscoped,
     when,
     with_callers_autograph,
 )
@@ -42,6 +44,7 @@ from tfgradkit.backends.tensorflow.snapshots import (
 from tfgradkit.backends.tensorflow.variables import (
     Precise,
     apply_change,
+    as_real,
     as_tensor,
     assign,
     assign_row,

@@ -55,6 +55,16 @@ def require(condition: tf.Tensor, value: tf.Tensor, *message: object) -> tf.Tens
         return tf.identity(value)
 
 
+def is_usable(tensor: tf.Tensor) -> bool:
+    """Whether it was not made inside a branch, a loop or a function of its own."""
+    return getattr(tensor, "graph", None) in (None, tf.compat.v1.get_default_graph())
+
+
+def unscoped(function: Callable[[], T]) -> T:
+    """Calls `function` as if there were one device."""
+    return eagerly(function) if tf.distribute.has_strategy() else function()
+
+
 def trace_again() -> tf.Variable | None:
     """Called in a function's first trace, has it traced once more. Keep the result alive."""
     return None if tf.distribute.has_strategy() else tf.Variable(False, trainable=False)

@@ -50,10 +50,7 @@ def is_first_replica() -> bool:
 
 def first_replicas_batch(model: keras.Model, batch: Nest) -> Nest:
     """From what an iterator of `fit` gives."""
-    own = model.distribute_strategy.experimental_local_results(batch)[0]
-    return tf.nest.map_structure(
-        lambda x: None if isinstance(x, tf.experimental.Optional) else x, own
-    )
+    return model.distribute_strategy.experimental_local_results(batch)[0]
 
 
 class Replicas:

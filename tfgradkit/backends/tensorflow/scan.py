@@ -48,8 +48,8 @@ def _rows(leaf: Leaf) -> tf.Tensor:
     return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
 
 
-def _cut(data: Nest, start: Length, rows: Length) -> Nest:
-    def cut(leaf: Leaf) -> Leaf:
+def cut(data: Nest, start: Length, rows: Length) -> Nest:
+    def cut_leaf(leaf: Leaf) -> Leaf:
         if isinstance(leaf, tf.SparseTensor):
             rest = leaf.dense_shape[1:]
             begin, size = (tf.cast([x], tf.int64) for x in (start, rows))
@@ -63,7 +63,7 @@ def _cut(data: Nest, start: Length, rows: Length) -> Nest:
         # XLA must know the size of what is cut, though not where it starts.
         return tf.gather(leaf, start + tf.range(rows))
 
-    return tf.nest.map_structure(cut, data)
+    return tf.nest.map_structure(cut_leaf, data)
 
 
 def take(data: Nest, rows: np.ndarray) -> Nest:
@@ -71,7 +71,7 @@ def take(data: Nest, rows: np.ndarray) -> Nest:
 
     def gather(leaf: Leaf) -> Leaf:
         if isinstance(leaf, tf.SparseTensor):
-            return tf.sparse.concat(0, [_cut(leaf, int(row), 1) for row in rows])
+            return tf.sparse.concat(0, [cut(leaf, int(row), 1) for row in rows])
         return None if leaf is None else tf.gather(leaf, rows)
 
     return tf.nest.map_structure(gather, data)
@@ -90,7 +90,7 @@ def scan(step: Step, data: Nest, rows: Length, size: Length, *, concat: bool = F
     gathered: list[list[Leaf]] = []
     for start in range(0, rows, size):
         count = min(size, rows - start)
-        results = step(_cut(data, start, count), count)
+        results = step(cut(data, start, count), count)
         leaves = tf.nest.flatten(results)
         if not start:
             structure, gathered = tf.nest.map_structure(lambda _: 0, results), [[] for _ in leaves]
@@ -127,7 +127,7 @@ def _scan_in_graph(step: Step, data: Nest, rows: Length, size: Length, concat: b
     """The last slice, which may be short, runs first: its results give the loop its structure."""
     whole = (rows - 1) // size
     whole = whole if isinstance(whole, int) else tf.maximum(whole, 0)
-    results = step(_cut(data, whole * size, rows - whole * size), rows - whole * size)
+    results = step(cut(data, whole * size, rows - whole * size), rows - whole * size)
     last = [
         None if x is None else x if tf.is_tensor(x) else tf.convert_to_tensor(x)
         for x in tf.nest.flatten(results)
@@ -148,7 +148,7 @@ def _scan_in_graph(step: Step, data: Nest, rows: Length, size: Length, concat: b
     def body(
         index: tf.Tensor, sums: list[tf.Tensor], arrays: list[tf.TensorArray]
     ) -> tuple[Nest, ...]:
-        results = step(_cut(data, index * size, size), size)
+        results = step(cut(data, index * size, size), size)
         added, collected = split(tf.nest.flatten(results))
         sums = [tf.ensure_shape(total + x, total.shape) for total, x in zip(sums, added)]
         return index + 1, sums, [array.write(index, x) for array, x in zip(arrays, collected)]

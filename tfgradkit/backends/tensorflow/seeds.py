@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import random
 from collections.abc import Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager.context import context
+
+_OWN_SEEDS = random.Random(0)
 
 
 def shift_graph_seed(offset: int) -> None:
@@ -26,9 +27,10 @@ def restart_draws() -> None:
 
 @contextlib.contextmanager
 def seeds_kept() -> Iterator[None]:
-    """Puts back the generators from which Keras and TensorFlow take their seeds."""
+    """Within it, Keras and TensorFlow take their seeds from generators other than the user's."""
     python, own = random.getstate(), vars(context())
-    eager = {name: copy.copy(own.get(name)) for name in ("_seed", "_rng")}
+    eager = {name: own.get(name) for name in ("_seed", "_rng")}
+    own["_rng"] = _OWN_SEEDS
     try:
         yield
     finally:

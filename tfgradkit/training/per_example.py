@@ -1,0 +1,96 @@
+"""`example_norms`: how hard each example pulls on the weights."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfgradkit import _keras
+from tfgradkit._types import Nest
+from tfgradkit.backends import backend
+from tfgradkit.training import batches
+
+_MOST_VALUES = 2**25  # In the gradients of one default batch.
+
+
+def example_norms(
+    model: keras.Model,
+    x: Nest,
+    y: Nest = None,
+    sample_weight: Nest = None,
+    *,
+    batch_size: int | None = None,
+) -> np.ndarray:
+    """Each example's gradient norm under the compiled loss, in inference mode.
+
+    That is the gradient of a batch that holds the example alone. After an epoch or two, the largest
+    often belong to examples that are mislabelled or corrupt. One that is not finite gives NaN.
+
+    Args:
+        model: A compiled model. Nothing in it changes.
+        x: Arrays or a dataset, as for `fit`. The result is in their order, so do not shuffle.
+        y: As for `fit`.
+        sample_weight: As for `fit`.
+        batch_size: The most examples to take at once, which sets the memory. By default up to 256,
+            and fewer for a large model.
+
+    Example:
+        >>> layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        >>> model = keras.Sequential([layer])
+        >>> model.compile("sgd", "mse")
+        >>> gk.example_norms(model, np.ones((3, 1)), np.array([1.0, -4.0, np.nan])).tolist()
+        [2.0, 8.0, nan]
+    """
+    batches.check("example_norms", model, batch_size)
+    data = batches.in_order(x, y, sample_weight)
+    if (first := next(data, None)) is None:
+        return np.zeros(0)
+    _keras.build_without_optimizer(model, first)
+    values = sum(np.prod(weight.shape) for weight in model.trainable_weights)
+    most = batch_size or int(np.clip(_MOST_VALUES // max(values, 1), 1, 256))
+    # Two parts at a time keep the cores busy through the many small operations.
+    threads = min(2, most)
+    size = max(1, min(most // threads, backend.scan.length(first, allow_empty=True)))
+    function = backend.per_example.mapped(_squared_norm_for(model), model.jit_compile)
+    of_part, squares = functools.partial(_padded, function, size), []
+    with backend.seeds_kept(), ThreadPoolExecutor(threads) as pool:
+        for batch in itertools.chain([first], data):
+            parts = batches.cut(batch, size)
+            if not squares:  # One thread traces.
+                squares += pool.map(of_part, itertools.islice(parts, 1))
+            squares += pool.map(of_part, parts)
+    joined = np.sqrt(np.concatenate([np.zeros(0), *squares]))
+    return np.where(np.isfinite(joined), joined, np.nan)
+
+
+def _squared_norm_for(model: keras.Model) -> Callable[[Nest], tf.Tensor]:
+    weights = model.trainable_weights
+    if not weights:
+        raise ValueError("The model has no trainable weights, so no gradient. Unfreeze some.")
+
+    def squared_norm(example: Nest) -> tf.Tensor:
+        x, y, sample_weight = example
+        with tf.GradientTape() as tape:
+            # The scope drops assignments. In it, Keras regularizes only the weights that it maps.
+            mapping = [(w, tf.convert_to_tensor(w)) for w in weights if w.regularizer is not None]
+            with keras.StatelessScope(mapping, collect_losses=True):
+                y_pred = _keras.forward(model, x, training=False)
+                loss = _keras.total_loss(model, x, y, y_pred, sample_weight, training=False)
+        grads = [grad for grad in tape.gradient(loss, weights) if grad is not None]
+        return sum(map(backend.per_example.squared_norm, grads), tf.constant(0, tf.float64))
+
+    return squared_norm
+
+
+def _padded(function: Callable[[Nest], tf.Tensor], size: int, part: Nest) -> np.ndarray:
+    """A short part is filled up with its last example, to spare a trace for its size."""
+    rows = backend.scan.length(part)
+    if rows < size:
+        part = backend.scan.take(part, np.minimum(np.arange(size), rows - 1))
+    return function(part).numpy()[:rows]
