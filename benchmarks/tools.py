@@ -50,7 +50,7 @@ def example_norms():
     show(f"The norms of {EXAMPLES:,} examples", ["network", "s", "PyTorch"], rows)
 
 
-def probe_cost(steps=200, rounds=12):
+def probe_cost(steps=200, rounds=7):
     """Epochs of the same model with the probe on and off in turns, at batch 128."""
     batch = np.random.default_rng(0).random((128, 28, 28), "float32"), np.arange(128) % 10
     data, rows = tf.data.Dataset.from_tensors(batch).repeat(steps), []

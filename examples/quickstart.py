@@ -41,9 +41,8 @@ def main(argv=None):
     if args.plot:
         stats.plot().savefig(args.plot, dpi=90)
 
-    norms = gk.example_norms(model, x, y)
-    largest = ", ".join(f"image {i} ({norms[i]:.3g})" for i in norms.argsort()[:-4:-1])
-    print(f"\nThe largest gradients: {largest}")
+    if worst := stats.worst_batch():
+        print(f"\nThe worst batch's brightest pixel is {worst[0].numpy().max():.0f}.")
     print(f"test accuracy {model.evaluate(x_test, y_test, verbose=0)[1]:.3f}")
 
 

@@ -185,6 +185,7 @@ def test_epoch_metrics_stay_those_of_all_replicas():
         fit(m, *regression(9), callbacks=c) for m, c in zip(models, [[], [Callback()]])
     )
     close(watched["loss"], plain["loss"])
+    assert "update_state" not in vars(models[1].metrics[0])
 
 
 def test_an_interrupted_fit_leaves_no_hook_behind():

@@ -100,3 +100,11 @@ def test_the_update_ratio_is_a_recent_one_after_a_warm_up():
     model.set_weights([np.full((1, 1), 100.0)])
     feed(model, np.ones((100, 1)), batch_size=1, callbacks=[stats := Callback()])
     close(stats.layers()[0].update_ratio, 1e-4, 0.13, 0)
+
+
+@pytest.mark.parametrize("step", [0, 9])
+def test_a_spike_among_the_first_steps_is_found_too(step):
+    x = steady(12)
+    x[step] = 100
+    feed(linear(SGD(0.0)), x, batch_size=1, callbacks=[stats := Callback()])
+    assert [spike.step for spike in stats.spikes()] == [step]

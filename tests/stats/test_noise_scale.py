@@ -118,3 +118,17 @@ def test_a_key_that_cannot_apply_or_is_not_chosen_is_left_out():
     assert set(fit(mlp(keras.optimizers.SGD()), callbacks=[chosen])) == {"loss", "grad_norm"}
     with pytest.raises(ValueError, match="`keys` must be one of.*grad_norm"):
         Callback(keys=["norm"])
+
+
+def test_a_model_that_fails_on_half_a_batch_trains_on_with_a_warning():
+    fixed = layers.Lambda(lambda x: tf.reshape(x, [8, 4]), output_shape=[4])
+    model = keras.Sequential(
+        [keras.Input([4]), layers.BatchNormalization(), fixed, layers.Dense(1)]
+    )
+    model.compile(SGD(), "mse")
+    with pytest.warns(UserWarning, match="failed on half a batch.*probe_every=None"):
+        fit(model, callbacks=[Callback()])
+    close(
+        model.layers[0].moving_mean,
+        np.array([0.99**3, 0.99**2, 0.99, 1]) / 100 @ regression()[0].reshape(4, 8, 4).mean(1),
+    )

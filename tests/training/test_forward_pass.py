@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfgradkit as gk
-from tests.support import close, fit, mirrored, mlp, regression
+from tests.support import OLDEST_KERAS, close, fit, mirrored, mlp, regression
 
 SGD = gk.optimizers.SGD
 X, Y = regression(24)
@@ -92,6 +92,9 @@ def test_the_search_finds_the_layers_that_are_known_to_assign():
 
 @pytest.mark.parametrize("name", sorted(KINDS))
 def test_every_layer_that_keras_ships_keeps_what_it_assigns(name):
+    if OLDEST_KERAS and name == "RandAugment":
+        pytest.skip("there it draws from Python's generator at each call, a symbolic one included")
+
     def trained(package, prepare):
         model, x = around(KINDS[name])
         prepare(model).compile(package.optimizers.SGD(0.01), "mse", run_eagerly=True)

@@ -67,7 +67,7 @@ class Gan(keras.Model):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean((part(data[0], training=True) - data[1]) ** 2)
             optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
-        return {}
+        return {"loss": loss}
 
 
 def made(case, package, folder):

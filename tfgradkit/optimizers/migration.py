@@ -70,7 +70,7 @@ def find_state(store: Store, optimizer: keras.Optimizer) -> Archive | None:
 
 def of_stock(values: Sequence[np.ndarray], optimizer: keras.Optimizer, name: str) -> Archive | None:
     """From a stock optimizer's variables: calls, the rate if that is a number, and slots."""
-    if not values or (len(values) <= 2 and not values[0]):
+    if not values or (len(values) <= 2 and not np.asarray(values[0])):
         return None
     calls, *slots = map(np.asarray, values)
     steps, open_calls = divmod(int(calls), optimizer.gradient_accumulation_steps or 1)

@@ -62,8 +62,8 @@ def find(history: History, reports: list[LayerReport]) -> list[Finding]:
         *_not_finite(history, bool(too_high)),
         *too_high,
         *of_layers,
-        *_spike(history),
-        *_always_clipped(history),
+        *_spike(history, bool(too_high)),
+        *([] if any(x.kind == "exploding" for x in of_layers) else _always_clipped(history)),
         *([] if of_layers or too_high else _rate_too_low(history)),
     ]
 
@@ -209,8 +209,10 @@ def _always_clipped(history: History) -> Iterator[Finding]:
         )
 
 
-def _spike(history: History) -> Iterator[Finding]:
+def _spike(history: History, rate_is_high: bool) -> Iterator[Finding]:
     if (largest := history.spikes.largest) is None:
+        return
+    if rate_is_high and not _odd_example(largest):  # The batch is not to blame.
         return
     spike, count = largest.spike, len(history.spikes.found) - history.spikes.listed_faults
     others = f" It was the largest of {count:,} spikes." * (count > 1)
@@ -258,7 +260,9 @@ def _rounded_up(value: float, ceiling: float) -> float:
 
 
 def advice(history: History, findings: list[Finding]) -> list[str]:
-    """What is worth knowing of any run: a clip limit, and a batch size."""
+    """A clip limit and a batch size, unless a fault makes them meaningless."""
+    if any(x.kind not in ("spike", "always-clipped", "non-finite") for x in findings):
+        return []
     has_limit = any(x.kind in ("spike", "always-clipped") for x in findings)
     return list(filter(None, ["" if has_limit else _limit_advice(history), _batch_advice(history)]))
 

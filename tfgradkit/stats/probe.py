@@ -6,6 +6,7 @@ dropout masks alike, so their inner product is an unbiased estimate of the signa
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgradkit import _keras
-from tfgradkit._types import Grad, Nest
+from tfgradkit._types import Grad, Nest, Variable
 from tfgradkit.backends import backend
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.stats.moments import Moments
@@ -32,6 +33,12 @@ def applies_to(model: keras.Model) -> bool:
     return not fixed and not any(getattr(x, "stateful", False) for x in _keras.all_layers(model))
 
 
+@functools.lru_cache(64)
+def _sizes(*sizes: int) -> list[tf.Tensor]:
+    """As tensors, so that another size needs no other trace."""
+    return [tf.constant(size) for size in sizes]
+
+
 class Products(NamedTuple):
     """Per weight, by position, for the probe's gradient h and the update's g."""
 
@@ -45,23 +52,22 @@ class Probe:
 
     def __init__(self, model: keras.Model, moments: Moments) -> None:
         self._model, self._moments, self._plan = model, moments, moments.plan
-        self._functions = self._graph(self._before), self._graph(self._after)
-
-    def _graph(self, function: Callable[..., Nest], jit: bool = False) -> Callable[..., Nest]:
-        if self._model.run_eagerly:
-            return function
-        return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=jit)
+        self._variables, self._has_run = backend.variables_of(model), False
+        eager = model.run_eagerly
+        self._run_before = self._before if eager else backend.Quick(self._before)
+        self._run_after = self._after if eager else backend.Quick(self._after)
 
     def begin(self, batch: Nest, update_rows: int) -> Callable[[], Products]:
         """Call it before the step that applies an update, and its result after that step."""
         batch = batches.unpacked(backend.first_replicas_batch(self._model, batch))
-        rows = max(1, min(int(backend.scan.length(batch)), update_rows // 2))
-        before, after = self._functions
+        rows = max(1, min(batches.rows(batch), update_rows // 2))
         with backend.seeds_kept():
-            grads, numbers = backend.unscoped(lambda: before(batch, rows, update_rows))
+            grads, numbers = self._undone_on_error(
+                lambda: self._run_before(batch, *_sizes(rows, update_rows))
+            )
 
         def finish() -> Products:
-            (h_h, old, old_total), (new, total) = numbers.numpy(), after(grads).numpy()
+            (h_h, old, old_total), (new, total) = numbers.numpy(), self._run_after(grads).numpy()
             kept = self._moments.kept(old_total, total, 1)
             share = total - kept * old_total
             g_h = (new - kept * old) / np.where(share > 0, share, np.inf)
@@ -69,17 +75,35 @@ class Probe:
 
         return finish
 
-    def _before(self, batch: Nest, rows: int, update_rows: int) -> tuple[list[Grad], tf.Tensor]:
+    def _state(self) -> list[Variable]:
         model = self._model
-        state = [*backend.variables_of(model), *model.metrics_variables]
-        start = backend.Snapshot([*state, *_keras.global_seeds()])
+        return [*self._variables, *model.metrics_variables, *_keras.global_seeds()]
+
+    def _undone_on_error(self, run: Callable[[], Nest]) -> Nest:
+        """A graph that fails half way has not put the state back. If it fails, it does at once."""
+        start = backend.Snapshot([] if self._has_run else self._state())
+        try:
+            result, self._has_run = backend.unscoped(run), True
+        except Exception:
+            start.restore()
+            raise
+        return result
+
+    def _before(
+        self, batch: Nest, rows: tf.Tensor, update_rows: tf.Tensor
+    ) -> tuple[list[Grad], tf.Tensor]:
+        model, start = self._model, backend.Snapshot(self._state())
 
         def gradient(data: Nest) -> list[Grad]:
             return self._gradient(data, update_rows)
 
         if size := getattr(model.train_step, "micro_batch_size", None):
             gradient = slicing.sliced(gradient, slice_size=size)  # type: ignore[assignment]
-        compiled = self._graph(gradient, True) if model.jit_compile else gradient
+        compiled = (
+            tf.function(gradient, autograph=False, jit_compile=True)
+            if model.jit_compile
+            else gradient
+        )
         try:
             backend.shift_graph_seed(_OTHER_DRAWS)
             for variable, copy, seed in start.held:
@@ -91,12 +115,12 @@ class Probe:
             start.restore()
         return grads, tf.concat([[self._packed(grads).norms ** 2], self._after(grads)], 0)
 
-    def _gradient(self, data: Nest, update_rows: int) -> list[Grad]:
+    def _gradient(self, data: Nest, update_rows: tf.Tensor) -> list[Grad]:
         model, (x, y, sample_weight) = self._model, data
         with tf.GradientTape() as tape:
             terms, total = loss_weight.losses(model, x, y, _keras.forward(model, x), sample_weight)
             if loss_weight.is_sum(terms):  # It grows with the batch.
-                times = update_rows / self._calls_averaged() / backend.scan.length(data)
+                times = update_rows / (self._calls_averaged() * backend.scan.length(data))
                 summed = tf.add_n([term.value * term.loss_weight for term in terms])
                 total += summed * tf.cast(times - 1, total.dtype)
             scaled = model.optimizer.scale_loss(total)

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 class Sampler:
     def __init__(self, moments: Moments, layers: Layers, counter: tf.Variable) -> None:
-        self._moments, self._layers, self._counter = moments, layers, counter
+        self._moments, self._grouping, self._counter = moments, layers, counter
         plan = moments.plan
         self._chosen = {i: _chosen(plan.weights[i]) for i in plan.order}
         counts = [len(chosen) for chosen in self._chosen.values()]
@@ -67,7 +67,7 @@ class Sampler:
 
     def _per_layer(self, entries: np.ndarray) -> np.ndarray:
         count = len(self._moments.plan.weights)
-        return self._layers.sum(np.bincount(self._owners, entries, count))
+        return self._grouping.sum(np.bincount(self._owners, entries, count))
 
     def update_ratios(self, before: Sample, after: Sample) -> np.ndarray | None:
         """Each layer's ‖change‖ / ‖weights‖ per update; `None` if there was no update between."""
@@ -86,10 +86,10 @@ class Sampler:
 
     def gradients(self, before: Sample, after: Sample) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each layer, entries of the one update's gradient, and how many each stands for."""
-        values, layer = self._entered(before, after)[0], self._layers.of(self._owners)
+        values, layer = self._entered(before, after)[0], self._grouping.of(self._owners)
         order = np.argsort(layer, kind="stable")
         parts = np.split(
-            order, np.cumsum(np.bincount(layer, minlength=len(self._layers.names)))[:-1]
+            order, np.cumsum(np.bincount(layer, minlength=len(self._grouping.names)))[:-1]
         )
         return [(values[part], self._stands_for[part]) for part in parts]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -20,6 +21,9 @@ from tfgradkit.backends import backend
 from tfgradkit.stats.spikes import Call
 from tfgradkit.stats.watch import Reading, Watch
 from tfgradkit.training import fitting
+
+# What this replica's step has given the metric `loss`: each value, and its count.
+_given: contextvars.ContextVar[list | None] = contextvars.ContextVar("losses", default=None)
 
 
 class Listener(Protocol):
@@ -152,23 +156,28 @@ def _fit_of(model: keras.Model) -> object:
 def _with_loss(model: keras.Model, step: Callable[[Nest], Logs], data: Nest) -> tuple[Logs, Nest]:
     """The step's logs, and its own loss: theirs is a mean over the epoch, which one NaN spoils."""
     given: list[tuple[tf.Tensor, tf.Tensor]] = []
+    with contextlib.ExitStack() as undo:
+        undo.callback(_given.reset, _given.set(given))
+        for metric in model.metrics:
+            # Replicas share the metric. The first one's patch lasts until they meet below.
+            is_tracker = metric.name == "loss" and type(metric) is keras.metrics.Mean
+            if is_tracker and "update_state" not in vars(metric):
+                noting = functools.partial(_noting, metric.update_state)
+                undo.enter_context(_keras.patched(metric, update_state=noting))
+        logs = step(data)
+        if not (usable := [pair for pair in given if backend.is_usable(pair[0])]):
+            reported = logs.get("loss") if isinstance(logs, dict) else None
+            return logs, None if reported is None else tf.reduce_mean(tf.cast(reported, tf.float32))
+        loss, count = usable[0]
+        if backend.replica_count() == 1:
+            return logs, tf.where(count > 0, loss, math.nan)
+        sums = tf.stack([tf.where(count > 0, loss * count, 0), count])
+        sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+        return logs, sums[0] / sums[1]
 
-    def noting(update: Callable[..., object], values: Nest, sample_weight: Nest = None) -> object:
+
+def _noting(update: Callable[..., object], values: Nest, sample_weight: Nest = None) -> object:
+    if (given := _given.get()) is not None:
         count = tf.reduce_sum(tf.cast(1 if sample_weight is None else sample_weight, tf.float32))
         given.append((tf.reduce_mean(tf.cast(values, tf.float32)), count))
-        return update(values, sample_weight)
-
-    with contextlib.ExitStack() as stack:
-        for metric in model.metrics:
-            if metric.name == "loss" and type(metric) is keras.metrics.Mean:
-                noted = functools.partial(noting, metric.update_state)
-                stack.enter_context(_keras.patched(metric, update_state=noted))
-        logs = step(data)
-    if not (given := [pair for pair in given if backend.is_usable(pair[0])]):
-        reported = logs.get("loss") if isinstance(logs, dict) else None
-        return logs, None if reported is None else tf.reduce_mean(tf.cast(reported, tf.float32))
-    loss, count = given[0]
-    sums = tf.stack([tf.where(count > 0, loss * count, 0), count])
-    if backend.replica_count() > 1:
-        sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
-    return logs, sums[0] / sums[1]
+    return update(values, sample_weight)

@@ -58,6 +58,7 @@ class Spikes:
         self._names, self._can_skip, self._scaled = names, guarded or scaled, scaled
         self._norms: deque[float] = deque(maxlen=_RECENT_NORMS)
         self._streak = 0
+        self._early: tuple[Event, np.ndarray, Call] | None = None
         self.found: list[Spike] = []
         self.faults = self.listed_faults = 0
         self.first_fault: Worst | None = None
@@ -71,15 +72,42 @@ class Spikes:
         ratio = event.norm / median if median > 0 else np.nan
         if not event.applied:
             return self._add_fault(event, norms, ratio, _suspect(calls))
-        if len(self._norms) >= _FEWEST_NORMS and ratio > SPIKE_RATIO and self._is_far(event.norm):
-            rise = np.maximum(norms, 0) ** 2 - np.maximum(np.median(recent, 0), 0) ** 2
-            call, layer = _suspect(calls), self._names[int(rise.argmax())]
-            spike = Spike(event.step, call.epoch, call.batch, event.norm, ratio, layer, False)
-            self.found.append(spike)
-            if self.largest is None or ratio > self.largest.spike.ratio:
-                self.largest = Worst(spike, call, [])
+        if len(self._norms) < _FEWEST_NORMS:
+            self._add_early(event, norms, recent, _suspect(calls))
+        elif ratio > SPIKE_RATIO and self._is_far(event.norm):
+            self._add_spike(event, norms, recent, _suspect(calls), ratio)
         self._streak = 0
         return self._norms.append(event.norm)
+
+    def _add_early(
+        self, event: Event, norms: np.ndarray, recent: Sequence[np.ndarray], call: Call
+    ) -> None:
+        """The first norms have no median before them. The largest counts if it dwarfs the rest."""
+        if self._early is None or event.norm > self._early[0].norm:
+            self._early = event, norms, call
+        if len(self._norms) == _FEWEST_NORMS - 1:
+            (largest, own, call), self._early = self._early, None
+            others = sorted([*self._norms, event.norm])[:-1]
+            if (median := statistics.median(others)) > 0 and largest.norm > SPIKE_RATIO * others[
+                -1
+            ]:
+                self._add_spike(largest, own, recent, call, largest.norm / median)
+                self.found.sort(key=lambda spike: spike.step)
+
+    def _add_spike(
+        self,
+        event: Event,
+        norms: np.ndarray,
+        recent: Sequence[np.ndarray],
+        call: Call,
+        ratio: float,
+    ) -> None:
+        rise = np.maximum(norms, 0) ** 2 - np.maximum(np.median(recent, 0), 0) ** 2
+        layer = self._names[int(rise.argmax())]
+        spike = Spike(event.step, call.epoch, call.batch, event.norm, ratio, layer, False)
+        self.found.append(spike)
+        if self.largest is None or ratio > self.largest.spike.ratio:
+            self.largest = Worst(spike, call, [])
 
     def is_spike(self, event: Event) -> bool:
         """Whether the latest update was one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from tfgradkit.stats.recorder import ABSENT, Event, Recorder, Tally
 from tfgradkit.stats.samples import Sample, Sampler
 from tfgradkit.stats.spikes import Call
 from tfgradkit.stats.tensorboard import Board
+from tfgradkit.training import batches
 
 KEYS = (*Tally().logs(), "grad_noise_scale")
 STEPS_PER_DRAIN = 32
@@ -201,8 +203,13 @@ class Watch:
         try:
             rows = _rows(self.setup.model, batch) * self._calls_per_update()
             finish = self._probe.begin(other, rows)
-        except Exception:  # The model takes no half batch. That must not end the run.
+        except Exception as error:  # A statistic must not end the run.
             self._probes = False
+            warnings.warn(
+                "The noise scale cannot be measured, as the model failed on half a batch: "
+                f"{error!r:.300}. Pass `probe_every=None` to do without it.",
+                stacklevel=2,
+            )
         else:
             self._finish_probe = lambda: (finish(), rows)
 
@@ -280,8 +287,7 @@ def _global_limit(optimizer: keras.Optimizer) -> float | None:
 
 def _rows(model: keras.Model, batch: Nest) -> int:
     shares = model.distribute_strategy.experimental_local_results(batch)
-    firsts = [next(x for x in tf.nest.flatten(share) if tf.is_tensor(x)) for share in shares]
-    return sum(int(backend.scan.length(first, allow_empty=True)) for first in firsts)
+    return sum(map(batches.rows, shares))
 
 
 def _bytes(batch: Nest) -> int:

@@ -41,6 +41,11 @@ def in_order(x: Nest, y: Nest, sample_weight: Nest) -> Iterator[Nest]:
     return map(unpacked, _keras.batches_of(x, y, sample_weight, _ROWS_READ_AT_ONCE))
 
 
+def rows(batch: Nest) -> int:
+    """Going by its first tensor, as Keras does."""
+    return next(x for x in tf.nest.flatten(batch) if tf.is_tensor(x)).shape[0]
+
+
 def cut(batch: Nest, size: int) -> Iterator[Nest]:
-    rows = backend.scan.length(batch, allow_empty=True)
-    return (backend.scan.cut(batch, start, size) for start in range(0, rows, size))
+    count = backend.scan.length(batch, allow_empty=True)
+    return (backend.scan.cut(batch, start, size) for start in range(0, count, size))

@@ -57,13 +57,14 @@ def example_norms(
     # Two parts at a time keep the cores busy through the many small operations.
     threads = min(2, most)
     size = max(1, min(most // threads, backend.scan.length(first, allow_empty=True)))
-    function = backend.per_example.mapped(_squared_norm_for(model), model.jit_compile)
-    of_part, squares = functools.partial(_padded, function, size), []
+    has_loop = any(isinstance(x, keras.layers.RNN) for x in _keras.all_layers(model))
+    function = backend.per_example.mapped(_squared_norm_for(model), model.jit_compile, not has_loop)
+    of_part = functools.partial(_padded, function, size)
+    squares: list[np.ndarray] = []
     with backend.seeds_kept(), ThreadPoolExecutor(threads) as pool:
         for batch in itertools.chain([first], data):
             parts = batches.cut(batch, size)
-            if not squares:  # One thread traces.
-                squares += pool.map(of_part, itertools.islice(parts, 1))
+            squares += pool.map(of_part, itertools.islice(parts, 1))  # Alone, as it may trace.
             squares += pool.map(of_part, parts)
     joined = np.sqrt(np.concatenate([np.zeros(0), *squares]))
     return np.where(np.isfinite(joined), joined, np.nan)

@@ -59,7 +59,7 @@ def find_learning_rate(
 ) -> RateSweep:
     """Trains for a few steps at a rising rate, and suggests one.
 
-    That is a third of the rate by which the smoothed loss has made nine tenths of its fall.
+    That lies between the rates by which the smoothed loss has made 60% and 90% of its fall.
     It uses a new optimizer with the settings of the model's, and stops once the loss has blown up.
     The model and its optimizer are left as they were. Meanwhile it holds a copy of the weights.
 
@@ -194,4 +194,5 @@ def _suggestion(rates: np.ndarray, losses: np.ndarray) -> float:
             stacklevel=3,
         )
     # The minimum itself wanders over a flat valley.
-    return float(rates[np.argmax(smooth <= least + fall / 10)] / 3)
+    steep, levelling = (rates[np.argmax(smooth <= least + left * fall)] for left in (0.4, 0.1))
+    return float(np.sqrt(steep * levelling))

@@ -14,6 +14,7 @@ from tfgradkit.backends.tensorflow.gradients import (
 )
 from tfgradkit.backends.tensorflow.graphs import (
     Host,
+    Quick,
     StepError,
     eagerly,
     inside_xla,

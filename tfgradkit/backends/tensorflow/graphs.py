@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
@@ -82,6 +82,20 @@ def eagerly(function: Callable[[], T], device: str | None = None) -> T:
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(on_device).result()
+
+
+class Quick:
+    """A `tf.function` that skips matching its arguments while their shapes stay the same."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = tf.function(function, autograph=False, reduce_retracing=True)
+        self._shapes: list[object] | None = None
+
+    def __call__(self, *args: object) -> Any:
+        tensors = [x for x in tf.nest.flatten(args, expand_composites=True) if x is not None]
+        if (shapes := [x.shape for x in tensors]) != self._shapes:
+            self._shapes, self._traced = shapes, self._function.get_concrete_function(*args)
+        return self._traced._call_flat(tensors, self._traced.captured_inputs)
 
 
 class _FalseOnceSaved(ResourceVariable):

@@ -57,7 +57,9 @@ def _filter_gradient(op: tf.Operation) -> tf.Tensor | None:
     return tf.matmul(left, right, transpose_a=True)
 
 
-def mapped(function: Callable[[Nest], tf.Tensor], jit: bool) -> Callable[[Nest], tf.Tensor]:
+def mapped(
+    function: Callable[[Nest], tf.Tensor], jit: bool, vectorize: bool
+) -> Callable[[Nest], tf.Tensor]:
     """`function` of one example as a function of a batch, which gives a float64 for each."""
 
     def over(batch: Nest, vectorize: bool) -> tf.Tensor:
@@ -71,16 +73,16 @@ def mapped(function: Callable[[Nest], tf.Tensor], jit: bool) -> Callable[[Nest],
         given = [x for x in leaves if x is not None]
         if vectorize:
             return tf.vectorized_map(one, given, warn=False)
-        return tf.map_fn(one, given, fn_output_signature=tf.float64, parallel_iterations=1)
+        return tf.map_fn(one, given, fn_output_signature=tf.float64)
 
-    traced, vectorize = tf.function(over, autograph=False, jit_compile=jit), True
+    traced = tf.function(over, autograph=False, jit_compile=jit)
 
     def run(batch: Nest) -> tf.Tensor:
         nonlocal vectorize
         if vectorize:
             try:
                 return traced(batch, True)
-            except Exception:  # Some recurrent layers' loops cannot be vectorized.
+            except Exception:  # A loop or a ragged input cannot be vectorized.
                 vectorize = False
         return traced(batch, False)
 
