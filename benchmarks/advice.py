@@ -80,7 +80,7 @@ def noise_scale_in_training(steps=1000, every=50):
     show("The MLP's noise scale in training", ["batch", "whole data set", "callback"], rows)
 
 
-def suggested_rates(steps=400, size=64, seed=0):
+def suggested_rates(steps=400, size=64, seed=20):
     """The loss on the training images after one pass, from the same initial weights."""
     (x, y), rows = mnist(steps * size), []
     rules = {"Adam": gk.optimizers.Adam, "SGD": lambda: gk.optimizers.SGD(momentum=0.9)}

@@ -42,7 +42,7 @@ def main(argv=None):
         stats.plot().savefig(args.plot, dpi=90)
 
     if worst := stats.worst_batch():
-        print(f"\nThe worst batch's brightest pixel is {worst[0].numpy().max():.0f}.")
+        print(f"\nThe worst batch's brightest pixel is {float(keras.ops.max(worst[0])):.0f}.")
     print(f"test accuracy {model.evaluate(x_test, y_test, verbose=0)[1]:.3f}")
 
 

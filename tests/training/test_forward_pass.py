@@ -201,6 +201,7 @@ def test_unseeded_noise_is_fresh_at_each_step(draw, size):
 @pytest.mark.parametrize("draw", [keras.random.normal, tf.random.normal], ids=["keras", "tf"])
 def test_the_trial_moves_no_random_stream(draw):
     def run(prepare):
+        keras.backend.clear_session(free_memory=False)
         model = holding(lambda: Noise(draw), SGD(0.0, gradient_accumulation_steps=2))
         return draws(prepare(model), epochs=2)
 

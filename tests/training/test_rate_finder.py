@@ -12,6 +12,7 @@ from tests.optimizers.test_loading import WithoutConfig
 from tests.stats import zoo
 from tests.support import close, fit, mirrored, mlp, regression
 from tests.training.test_forward_pass import Noise
+from tfgradkit.training import rate_finder
 
 
 @pytest.mark.parametrize("rule", ["Adam", "SGD"])
@@ -75,6 +76,12 @@ def test_each_loss_is_its_batchs_own_and_may_be_negative(replicas):
     close(sweep.losses[1:], np.cumprod((1 - 2 * sweep.rates[:-1]) ** 2) - 100, 1e-3)
     assert 1 < sweep.rates[-1] < 100
     assert 0.02 < sweep.suggestion < 0.5
+
+
+def test_a_later_and_deeper_valley_does_not_count():
+    rates = np.geomspace(1e-7, 10, 100)
+    losses = np.interp(np.log10(rates), [-3, -2, -1.5, -0.7, 0], [2.3, 1.3, 1.5, 0.8, 3])
+    assert 0.003 < rate_finder._suggestion(rates, losses) < 0.006
 
 
 def test_it_says_when_the_data_gives_no_answer():

@@ -59,7 +59,7 @@ def find_learning_rate(
 ) -> RateSweep:
     """Trains for a few steps at a rising rate, and suggests one.
 
-    That lies between the rates by which the smoothed loss has made 60% and 90% of its fall.
+    That is the rate at the smoothed loss's first valley, divided by 2.5.
     It uses a new optimizer with the settings of the model's, and stops once the loss has blown up.
     The model and its optimizer are left as they were. Meanwhile it holds a copy of the weights.
 
@@ -193,6 +193,10 @@ def _suggestion(rates: np.ndarray, losses: np.ndarray) -> float:
             "between batches, so the suggestion means little. Try more `steps` or a larger batch.",
             stacklevel=3,
         )
-    # The minimum itself wanders over a flat valley.
-    steep, levelling = (rates[np.argmax(smooth <= least + left * fall)] for left in (0.4, 0.1))
-    return float(np.sqrt(steep * levelling))
+    # The first valley: a later, deeper one owes its depth to the steps at the lower rates.
+    smooth = np.nan_to_num(smooth, nan=np.inf)
+    ahead = np.array(
+        [smooth[i : np.searchsorted(rates, 2 * x) + 1].min() for i, x in enumerate(rates)]
+    )
+    is_valley = (smooth <= least + fall / 2) & (smooth <= ahead + fall / 50)
+    return float(rates[np.argmax(is_valley)] / 2.5)

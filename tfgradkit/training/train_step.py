@@ -60,6 +60,8 @@ class TrainStep:
         stateful = [x.name for x in _keras.all_layers(model) if getattr(x, "stateful", False)]
         if slices and stateful:
             raise _refusal(f"the stateful {listed(stateful)} keeps a state for each example")
+        if stateful:  # It takes whole batches only.
+            return True
         if (outcome := trial.run(model, batch, slices)) is None:
             return False
         if outcome.objection:
