@@ -1,19 +1,23 @@
 import gc
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "agg")
+if os.environ.get("KERAS_BACKEND") == "jax":
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+    sys.modules["tensorflow"] = None  # The library must do without it.
 
 import hypothesis
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
-from tests.support import split_cpu
+from tests.support import ON_JAX, ROOT, split_cpu, tf
 
-split_cpu(2)
+if not ON_JAX:
+    split_cpu(2)
 # Tracing makes millions of objects, and Python would search TensorFlow's for cycles each time.
 gc.freeze()
 gc.set_threshold(100_000)
@@ -21,6 +25,18 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
 )
 hypothesis.settings.load_profile("seeded")
+_FOR_BOTH = ["conformance"]
+
+
+def pytest_ignore_collect(collection_path):
+    """On JAX only the tests that are for it or for both backends run."""
+    own, both = ROOT / "tests/jax", [ROOT / "tests" / name for name in _FOR_BOTH]
+    if not ON_JAX:
+        return collection_path.is_relative_to(own) or None
+    wanted = (
+        collection_path.is_relative_to(x) or x.is_relative_to(collection_path) for x in [own, *both]
+    )
+    return None if any(wanted) else True
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import pathlib
 import subprocess
@@ -7,7 +8,9 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+
+ON_JAX = keras.config.backend() == "jax"
+tf = None if ON_JAX else importlib.import_module("tensorflow")
 
 ROOT = pathlib.Path(__file__).parent.parent
 INTERFACES = ["eager", "function", "xla"]
@@ -62,7 +65,7 @@ def rows(ids, values, length):
 
 
 def zeros(*shape, dtype="float32", name=None):
-    return keras.Variable(tf.zeros(shape, dtype), dtype=dtype, name=name)
+    return keras.Variable(keras.ops.zeros(shape, dtype), dtype=dtype, name=name)
 
 
 def close(actual, expected, tolerance=1e-5, absolute=None):

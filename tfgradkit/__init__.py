@@ -1,26 +1,28 @@
-"""Right updates, a guard against NaNs, and a view of the gradient, for TensorFlow and Keras."""
+"""Right updates, a guard against NaNs, and a view of the gradient, for Keras."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 import keras
 
 __version__ = "0.1.0"
 
-if keras.config.backend() != "tensorflow":
-    raise ImportError(
-        f"tfgradkit needs Keras's TensorFlow backend. Received: {keras.config.backend()!r}. "
-        "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
-    )
+from tfgradkit import schedules
 
-from tfgradkit import clipping, datasets, optimizers, schedules
-from tfgradkit.optimizers import GradientMixin, WeightSpec
-from tfgradkit.stats import GradientStats, GradientStatsCallback
-from tfgradkit.training import (
-    LazyDict,
-    example_norms,
-    find_learning_rate,
-    guard_state,
-    prepare,
-    sliced,
-)
+if TYPE_CHECKING or keras.config.backend() == "tensorflow":
+    from tfgradkit import datasets
+if TYPE_CHECKING or keras.config.backend() in ("tensorflow", "jax"):
+    from tfgradkit import clipping, optimizers
+    from tfgradkit.optimizers import GradientMixin, WeightSpec
+    from tfgradkit.stats import GradientStats, GradientStatsCallback
+    from tfgradkit.training import (
+        LazyDict,
+        example_norms,
+        find_learning_rate,
+        guard_state,
+        prepare,
+        sliced,
+    )
 
 __all__ = [
     "GradientMixin",
@@ -38,3 +40,13 @@ __all__ = [
     "schedules",
     "sliced",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Elsewhere the loaders import TensorFlow late, and the rest says what it needs."""
+        if name not in __all__:
+            raise AttributeError(f"module 'tfgradkit' has no attribute {name!r}")
+        return importlib.import_module(
+            f"tfgradkit.{'datasets' if name == 'datasets' else 'backends'}"
+        )

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
@@ -23,6 +22,7 @@ Hook: TypeAlias = Callable[[Sequence[Grad], Sequence[Variable]], None]
 Logs: TypeAlias = dict[str, object]
 
 _ABSENT = object()
+_IS_TENSORFLOW = keras.config.backend() == "tensorflow"
 
 # Patching
 
@@ -80,24 +80,15 @@ def after_constructing(kind: type, hook: Callable[..., None]) -> None:
 
 
 def backing(variable: Variable) -> Variable:
-    """The back end's variable behind a Keras one, never cast by a dtype policy."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
+    """The variable that holds the value: TensorFlow's behind a Keras one, or a stand-in's."""
+    if _IS_TENSORFLOW:
+        return variable._value if isinstance(variable, keras.Variable) else variable
+    return getattr(variable, "stands_for", variable)
 
 
 def variable_key(variable: Variable) -> Hashable:
     """What identifies a weight, through Keras's wrapper and on any replica."""
     return keras.Optimizer._var_key(None, backing(variable))
-
-
-def alias(variable: keras.Variable, name: str, path: str) -> keras.Variable:
-    """The same storage under another name."""
-    other = copy.copy(variable)
-    other._name, other._path = name, path
-    return other
-
-
-def redirect(variable: keras.Variable, storage: Variable) -> None:
-    variable._value = backing(storage)
 
 
 # Optimizers
@@ -194,28 +185,13 @@ def tap_stock_optimizer(
         before_update(grads, variables)
         update(grads, variables)
 
+    updated.before_update = before_update  # type: ignore[attr-defined]
     return patch(optimizer, build=built, _backend_apply_gradients=updated, **more)
 
 
-def on_stock_scaler_skip(scaler: keras.Optimizer, hook: Hook) -> Callable[[], None]:
-    """Calls `hook(grads, variables)` in the branch where Keras's loss scaler drops a piece."""
-    apply, drop = scaler._tf_apply, scaler._stateful_handle_non_finite_grads
-    calls: list[tuple[Sequence[Grad], Sequence[Variable]]] = []
-
-    def remembering(
-        grads: Sequence[Grad], trainable_variables: list[Variable] | None = None
-    ) -> None:
-        calls.append((grads, trainable_variables or weights_of(scaler)))
-        try:
-            apply(grads, trainable_variables)
-        finally:
-            calls.clear()
-
-    def hooked() -> None:
-        hook(*calls[0])  # Keras decides by the first replica alone.
-        drop()
-
-    return patch(scaler, _tf_apply=remembering, _stateful_handle_non_finite_grads=hooked)
+def tap_of(optimizer: keras.Optimizer) -> Hook:
+    """The `before_update` that is in effect."""
+    return optimizer._backend_apply_gradients.before_update
 
 
 # Saving
@@ -247,10 +223,10 @@ def has_stock_step(model: keras.Model) -> bool:
 
 
 def made_aside(
-    model: keras.Model, step: Callable[[Nest], Logs], make: Callable[..., object]
+    model: keras.Model, step: Callable[..., Nest], make: Callable[..., object], **settings: object
 ) -> Callable[..., Logs]:
     """The train function that `make` gives for `step`. The model keeps its own of both."""
-    with patched(model, train_function=None, train_step=step):
+    with patched(model, train_function=None, train_step=step, **settings):
         make(model, True)
         return model.train_function
 
@@ -261,7 +237,7 @@ def forward(model: keras.Model, x: Nest, training: bool = True) -> Nest:
 
 def added_losses(model: keras.Model) -> list[Array]:
     """What the latest call gave to `add_loss`, activity regularizers included."""
-    return [loss for layer in all_layers(model) for loss in layer._losses]
+    return [loss for layer in all_layers(model) for loss in layer._get_own_losses()]
 
 
 @contextlib.contextmanager
@@ -288,11 +264,6 @@ def build_for(model: keras.Model, data: Nest) -> None:
     model._symbolic_build(data_batch=data)
 
 
-def build_without_optimizer(model: keras.Model, data: Nest) -> None:
-    with trained_aside(model, None), model.distribute_strategy.scope():
-        build_for(model, data)
-
-
 def trained_aside(
     model: keras.Model, optimizer: keras.Optimizer | None
 ) -> contextlib.AbstractContextManager[None]:
@@ -305,7 +276,11 @@ def batches_of(x: Nest, y: Nest, sample_weight: Nest, rows: int) -> Iterator[Nes
     """One pass over what `fit` takes, in order. Arrays are read `rows` at a time."""
     adapter = get_data_adapter(x, y, sample_weight, rows)
     is_plain = all(isinstance(leaf, np.ndarray) for leaf in keras.tree.flatten(x))
-    return iter(adapter.get_numpy_iterator() if is_plain else adapter.get_tf_dataset())
+    return iter(
+        adapter.get_tf_dataset()
+        if _IS_TENSORFLOW and not is_plain
+        else adapter.get_numpy_iterator()
+    )
 
 
 def is_seed(variable: Variable) -> bool:

@@ -1,9 +1,10 @@
-"""The back end's types, by name only, so that importing them imports no back end."""
+"""The frameworks' types. JAX's are checked as TensorFlow's, and neither is imported in vain."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import keras
+
 if TYPE_CHECKING:
-    import keras
     import tensorflow as tf
 
     Array: TypeAlias = tf.Tensor
@@ -14,3 +15,11 @@ else:
     Array = Variable = Grad = Strategy = object
 
 Nest: TypeAlias = Any  # An array, or whatever structure of them a user's function takes or gives.
+
+# For `isinstance`: variables, and what holds some without being a layer.
+VARIABLES: tuple[Any, ...] = (keras.Variable,)
+MODULES: tuple[Any, ...] = ()
+if keras.config.backend() == "tensorflow":
+    import tensorflow as tf
+
+    VARIABLES, MODULES = (keras.Variable, tf.Variable), (tf.Module,)

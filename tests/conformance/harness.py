@@ -1,16 +1,14 @@
 """Trains one case in one mode, and gives what stock Keras does with one dense float32 gradient."""
 
-import contextlib
 import dataclasses
 import math
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 import tfgradkit as gk
 from tests.conformance.registry import classes
-from tests.support import mirrored, through
 
 STEPS, BATCH = 5, 8
 NAMES = ["table", "kernel_a", "bias_a", "kernel_b", "bias_b", "gain"]
@@ -50,10 +48,10 @@ class Linear(keras.Model):
     def call(self, x):
         ids, coefficients = x
         table, *dense = self.trainable_weights
-        looked_up = tf.reduce_sum(tf.cast(tf.gather(table, tf.cast(ids, tf.int32)), tf.float32), 1)
-        flat = tf.concat([tf.reshape(tf.cast(w, tf.float32), [-1]) for w in dense], 0)
+        looked_up = ops.sum(ops.cast(ops.take(table, ops.cast(ids, "int32"), 0), "float32"), 1)
+        flat = ops.concatenate([ops.reshape(ops.cast(w, "float32"), [-1]) for w in dense], 0)
         width = table.shape[1]
-        return tf.reduce_sum(coefficients[:, :width] * looked_up, 1) + tf.reduce_sum(
+        return ops.sum(coefficients[:, :width] * looked_up, 1) + ops.sum(
             coefficients[:, width:] * flat, 1
         )
 
@@ -98,7 +96,7 @@ def expected(case, shapes=SHAPES):
         grads = clip(dense_gradient(batch, shapes), [w.numpy() for w in weights])
         state = [weights[0], *(v for v in optimizer.variables if v.name.startswith("table"))]
         before, used = [v.numpy() for v in state], np.isin(range(shapes[0][0]), batch[0])
-        optimizer.apply([tf.constant(g, tf.float32) for g in grads], weights)
+        optimizer.apply([ops.convert_to_tensor(g, "float32") for g in grads], weights)
         for variable, old in zip(state, before) if case.lazy else ():
             variable.assign(np.where(used[:, None], variable.numpy(), old))
     optimizer.finalize_variable_values(weights)
@@ -106,14 +104,13 @@ def expected(case, shapes=SHAPES):
 
 
 class Run:
-    def __init__(self, case, mode, strategy=None):
-        self.case, self.mode = case, mode
-        self.strategy = strategy or (mirrored() if mode.replicated else None)
-        self.replicas = self.strategy.num_replicas_in_sync if self.strategy else 1
-        self.create()
+    """A subclass for each backend gives `scope`, `feed` and `fit`."""
 
-    def scope(self):
-        return self.strategy.scope() if self.strategy else contextlib.nullcontext()
+    replicas = 1
+
+    def __init__(self, case, mode):
+        self.case, self.mode = case, mode
+        self.create()
 
     def create(self):
         mode = self.mode
@@ -133,21 +130,6 @@ class Run:
     def adopt(self):
         if self.mode.fit and (self.mode.sizes or self.mode.micro_batch_size):
             gk.prepare(self.model, micro_batch_size=self.mode.micro_batch_size)
-        step = (lambda x: self.strategy.run(self.piece, (x,))) if self.strategy else self.piece
-        self.step = through(self.mode.interface, step)
-
-    def piece(self, x):
-        model, optimizer, count = self.model, self.model.optimizer, tf.shape(x[0])[0]
-        weighted = self.mode.sizes is not None
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(model.call(x)) / (1 if weighted else self.replicas)
-            loss = optimizer.scale_loss(loss)
-        grads = tape.gradient(loss, model.trainable_weights)
-        assert isinstance(grads[0], tf.IndexedSlices)
-        grads = grads if self.mode.sparse else [tf.convert_to_tensor(g) for g in grads]
-        optimizer.apply_gradients(
-            zip(grads, model.trainable_weights), **{"weight": count} if weighted else {}
-        )
 
     def calls(self):
         """For each call, a piece for each replica."""
@@ -160,30 +142,6 @@ class Run:
         pieces = [piece for batch in data for piece in zip(*(np.split(x, cuts) for x in batch))]
         return [pieces[i : i + self.replicas] for i in range(0, len(pieces), self.replicas)]
 
-    def feed(self, calls):
-        for pieces in calls:
-            if self.strategy:
-                self.step(
-                    self.strategy.experimental_distribute_values_from_function(
-                        lambda context, pieces=pieces: tuple(
-                            map(tf.constant, pieces[context.replica_id_in_sync_group])
-                        )
-                    )
-                )
-            else:
-                self.step(tuple(map(tf.constant, pieces[0])))
-
-    def fit(self, calls):
-        joined = [tuple(np.concatenate(x) for x in zip(*pieces)) for pieces in calls]
-        specs = tuple(tf.TensorSpec([None, x.shape[1]], x.dtype) for x in joined[0])
-        data = tf.data.Dataset.from_generator(lambda: iter(joined), output_signature=specs)
-        data = data.map(lambda *x: (x, tf.zeros(tf.shape(x[0])[:1])))
-        self.model.fit(
-            data.apply(tf.data.experimental.assert_cardinality(len(joined))),
-            shuffle=False,
-            verbose=0,
-        )
-
     def save(self, path):
         if path.endswith(".keras"):
             self.model.save(path)
@@ -191,11 +149,6 @@ class Run:
             self.model.save_weights(path)
         else:
             self.checkpoint().write(path)
-
-    def checkpoint(self):
-        return tf.train.Checkpoint(
-            weights=self.model.trainable_weights, optimizer=self.model.optimizer
-        )
 
     def load(self, path):
         if path.endswith(".keras"):

@@ -12,44 +12,16 @@ from hypothesis import strategies as st
 
 import tfgradkit as gk
 from tests.conformance import registry
-from tests.conformance.harness import BATCH, STEPS, Mode, Run, expected
-from tests.support import BROKEN_IN_KERAS, close
+from tests.conformance.harness import BATCH, STEPS, Mode, expected
+from tests.support import BROKEN_IN_KERAS, ON_JAX, close
+
+if ON_JAX:
+    from tests.conformance.on_jax import FURTHER_MODES, MODES, SCHEDULE_MODES, Run
+else:
+    from tests.conformance.on_tensorflow import FURTHER_MODES, MODES, SCHEDULE_MODES, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:An update was skipped")
 
-MODES = {
-    "eager, resumed": Mode("eager", resume=".ckpt", resume_at=2, spoiled=True),
-    "xla, sparse, scaled": Mode("xla", sparse=True, scaling="gk", spoiled=True),
-    "fit, sliced": Mode(fit=True, micro_batch_size=3),
-    "uneven window, resumed": Mode(
-        window=2, sizes=(7, 1), sparse=True, scaling="fixed", resume=".keras"
-    ),
-    "replicas, sparse": Mode(replicated=True, sparse=True, spoiled=True),
-    "replicas, window, resumed": Mode(
-        replicated=True, window=2, sizes=(1, 4, 0, 3), scaling="gk", resume=".weights.h5"
-    ),
-    "bfloat16, resumed": Mode(dtype="bfloat16", resume=".weights.h5", resume_at=3),
-}
-# A schedule meets the rest of the pipeline only in the step count.
-SCHEDULE_MODES = ["xla, sparse, scaled", "fit, sliced", "uneven window, resumed"]
-# These differ from the above only in code that is the same for every case.
-FURTHER_MODES = {
-    "function": Mode(),
-    "eager window": Mode("eager", window=4, sparse=True, spoiled=True),
-    "eager replicas": Mode("eager", replicated=True, window=2, sparse=True),
-    "xla window": Mode("xla", window=2, sizes=(3, 5), sparse=True, scaling="gk", spoiled=True),
-    "keras scaler": Mode(scaling="keras", window=2, sparse=True),
-    "keras scaler, replicas": Mode(scaling="keras", replicated=True, fit=True),
-    "fit": Mode(fit=True),
-    "fit, xla, sliced": Mode("xla", fit=True, window=2, sizes=(5, 3), micro_batch_size=2),
-    "fit, replicas, window": Mode(fit=True, replicated=True, window=2, spoiled=True),
-    "fit, replicas, sliced": Mode(fit=True, replicated=True, micro_batch_size=3, scaling="gk"),
-    "float16, sparse": Mode(dtype="float16", sparse=True, resume=".keras", resume_at=2),
-    "float64": Mode(dtype="float64", window=2, resume=".ckpt"),
-    "large tensors": Mode(
-        sparse=True, shapes=((9000, 2), (130, 130), (2,), (130, 130), (2,), (1,))
-    ),
-}
 PAIRS = [
     (case, mode)
     for case in registry.CASES
@@ -102,7 +74,7 @@ def test_every_public_class_is_registered():
 @st.composite
 def modes(draw):
     replicated, window = draw(st.booleans()), draw(st.integers(1, 3))
-    pieces = window * (1 + replicated)
+    pieces = window * (1 + (replicated and not ON_JAX))
     cuts = sorted(draw(st.lists(st.integers(0, BATCH), min_size=pieces - 1, max_size=pieces - 1)))
     shape = st.lists(st.integers(1, 3), max_size=3).map(tuple)
     return Mode(
@@ -113,7 +85,7 @@ def modes(draw):
         sparse=draw(st.booleans()),
         scaling=draw(st.sampled_from([None, "fixed", "gk"])),
         spoiled=draw(st.booleans()),
-        resume=draw(st.sampled_from([".keras", ".weights.h5", ".ckpt"])),
+        resume=draw(st.sampled_from([".keras", ".weights.h5", *[".ckpt"] * (not ON_JAX)])),
         resume_at=draw(st.integers(0, STEPS * window)),
         shapes=(
             (draw(st.integers(1, 20)), draw(st.integers(1, 3))),

@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tfgradkit.backends.tensorflow import describe
+from tfgradkit.bridge.gradients import describe
 from tfgradkit.core.selectors import Selection
 from tfgradkit.core.weights import align
 

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.conformance.harness import Mode, Run, expected
+from tests.conformance.harness import Mode, expected
+from tests.conformance.on_tensorflow import Run
 from tests.conformance.registry import CASES
 from tests.optimizers.worker import backed_up_model
 from tests.support import close, fit, mirrored, on_replicas, output_of, start_python, zeros

@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 
 import tfgradkit as gk
-from tests.conformance.harness import Mode, Run, expected
+from tests.conformance.harness import Mode, expected
+from tests.conformance.on_tensorflow import Run
 from tests.conformance.registry import CASES
 from tests.support import close, fit, mirrored, mlp, on_replicas, split_cpu, zeros
 

@@ -121,7 +121,7 @@ def test_a_key_that_cannot_apply_or_is_not_chosen_is_left_out():
 
 
 def test_a_model_that_fails_on_half_a_batch_trains_on_with_a_warning():
-    fixed = layers.Lambda(lambda x: tf.reshape(x, [8, 4]), output_shape=[4])
+    fixed = layers.Lambda(lambda x: keras.ops.reshape(x, [8, 4]), output_shape=(4,))
     model = keras.Sequential(
         [keras.Input([4]), layers.BatchNormalization(), fixed, layers.Dense(1)]
     )

@@ -8,7 +8,8 @@ import tfgradkit as gk
 from examples import sick_networks
 from tests.stats.test_callback import feed, linear
 from tests.support import close, fit, mlp, regression, zeros
-from tfgradkit.backends.tensorflow import describe, new_plan
+from tfgradkit.backends.tensorflow import new_plan
+from tfgradkit.bridge.gradients import describe
 from tfgradkit.stats import plot, table
 from tfgradkit.stats.diagnosis import FLAGS, LayerReport
 from tfgradkit.stats.history import MOST_COLUMNS, History

@@ -22,7 +22,7 @@ from tests.support import (
     regression,
     through,
 )
-from tfgradkit.backends import backend
+from tfgradkit.bridge.snapshots import Snapshot
 
 SGD, Stalled = gk.optimizers.SGD, tf.errors.InvalidArgumentError
 X, Y = regression(24)
@@ -127,7 +127,7 @@ def test_a_frozen_backbone_costs_the_guard_nothing():
 
     @tf.function
     def step():
-        snapshot = backend.Snapshot([frozen, moving])
+        snapshot = Snapshot([frozen, moving])
         tf.cond(tf.reduce_sum(frozen) > 0, lambda: moving.assign_add(1), lambda: moving + 0)
         snapshot.keep_only([frozen, moving])
         assert [x.variable is moving for x in snapshot.held] == [True]

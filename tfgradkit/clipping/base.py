@@ -11,6 +11,9 @@ from keras import ops
 
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
+from tfgradkit.bridge.precise import Precise
+from tfgradkit.core import checks
 from tfgradkit.core.config import constructor_arguments
 from tfgradkit.core.selectors import Match, Selection
 from tfgradkit.engine.gradient import Gradient, Part
@@ -126,16 +129,16 @@ class Clipper:
             )
         grads = list(grads)
         weights = (
-            backend.describe_gradients(grads)
+            gradients.describe_gradients(grads)
             if variables is None
-            else backend.describe(list(variables))
+            else gradients.describe(list(variables))
         )
         plan = backend.new_plan(weights, [Settings(lazy=True)] * len(weights), stack=False)
-        gradient = backend.pack(plan, backend.by_position(plan, grads, None))
+        gradient = gradients.pack(plan, gradients.by_position(plan, grads, None))
         gradient = gradient.but(selected=plan.by_group(self.selection.mask(weights)))
 
         def read(position: int) -> Variable:
-            return backend.Precise(weights[position], weights[position].variable, None).readable()
+            return Precise(weights[position], weights[position].variable, None).readable()
 
         old = read_state(self.state)
         finite = ops.all(ops.isfinite(gradient.norms)) if old else None
@@ -143,13 +146,15 @@ class Clipper:
         write_state(self.state, keep_if(finite, new, old))
         for position, part in clipped.per_weight().items():
             if gradient.selects(part.group):
-                grads[position] = backend.as_given(part, grads[position])
+                grads[position] = gradients.as_given(part, grads[position])
         return grads
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, read from attributes of the same names."""
         arguments = constructor_arguments(self, but=("include", "exclude"))
-        variables = {k: x.numpy().tolist() for k, x in arguments.items() if ops.is_tensor(x)}
+        variables = {
+            k: ops.convert_to_numpy(x).tolist() for k, x in arguments.items() if checks.is_array(x)
+        }
         return {**arguments, **variables, **self.selection.get_config()}
 
     @classmethod

@@ -39,9 +39,14 @@ def number(
     return real
 
 
+def is_array(value: object) -> bool:
+    """Whether it is a tensor or a variable, and so is read at each step."""
+    return isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
+
+
 def limit(name: str, value: float | Array, **bounds: float) -> float | Array:
     """A clip limit: a number within the bounds, or a variable, which is read at each step."""
-    if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
+    if is_array(value):
         return value
     return number(name, value, infinite=True, **bounds)
 

@@ -9,14 +9,13 @@ from typing import TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfgradkit import _keras
-from tfgradkit._types import Variable
+from tfgradkit._types import MODULES, VARIABLES, Variable
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import Weight, path_of
 
-Item: TypeAlias = "str | re.Pattern[str] | keras.Layer | tf.Module | Variable"
+Item: TypeAlias = "str | re.Pattern[str] | keras.Layer | Variable"  # Or a `tf.Module`.
 Match: TypeAlias = "Item | Sequence[Item]"
 FrozenPaths: TypeAlias = Callable[[], list[str]]  # Slow, so called only if a pattern finds none.
 
@@ -41,9 +40,7 @@ class Selector:
                     f"`{self.argument}` must be a valid regular expression. Received: {item!r} "
                     f"({error}). Use `re.escape` for literal text."
                 ) from None
-        elif not isinstance(
-            item, (re.Pattern, keras.Layer, tf.Module, keras.Variable, tf.Variable)
-        ):
+        elif not isinstance(item, (re.Pattern, keras.Layer, *MODULES, *VARIABLES)):
             raise ValueError(
                 f"`{self.argument}` must be a regular expression, a layer, a variable, or a list "
                 f"of those. Received: {item!r}"
@@ -120,6 +117,6 @@ class Selection:
 def _variables_of(item: Item) -> list[Variable]:
     if isinstance(item, keras.Layer):
         return item.weights
-    if isinstance(item, (keras.Variable, tf.Variable)):
+    if isinstance(item, VARIABLES):
         return [item]
-    return list(item.variables) if isinstance(item, tf.Module) else []
+    return list(item.variables) if isinstance(item, MODULES) else []

@@ -60,7 +60,7 @@ def check(optimizer: keras.Optimizer, own: dict[str, object]) -> None:
         raise hooks.clash(type(optimizer), taken)
 
     def given(name: str, check: Callable[..., object], **bounds: float) -> None:
-        if (value := getattr(optimizer, name)) is not None and not ops.is_tensor(value):
+        if (value := getattr(optimizer, name)) is not None and not checks.is_array(value):
             check(name, value, **bounds)
 
     for name in _KERAS_CLIPPERS:
@@ -92,7 +92,7 @@ def check_change(optimizer: keras.Optimizer, name: str, value: object, stages: S
         name in ("clip", "weight_specs", "lazy")
         or (name == "use_ema" and value and not stages.averages)
         or (name == "gradient_accumulation_steps" and bool(value) != bool(old))
-        or (name in _SLOT_OF and (ops.is_tensor(value) or value) and lacks(_SLOT_OF[name]))
+        or (name in _SLOT_OF and (checks.is_array(value) or value) and lacks(_SLOT_OF[name]))
     ):
         raise ValueError(f"`{name}` cannot change once the optimizer is built. Make a new one.")
 
@@ -117,14 +117,14 @@ def keras_clippers(optimizer: keras.Optimizer, overrides: hooks.Hooks) -> list[C
         return [_OwnClipping(optimizer)]
     # As in Keras, only the first counts, and a limit of 0 means none.
     return [
-        _KERAS_CLIPPERS[name](ops.where(x > 0, x, math.inf) if ops.is_tensor(x) else x)
+        _KERAS_CLIPPERS[name](ops.where(x > 0, x, math.inf) if checks.is_array(x) else x)
         for name, x in _limits(optimizer)[:1]
     ]
 
 
 def _limits(optimizer: keras.Optimizer) -> list[tuple[str, float | Array]]:
     values = [(name, getattr(optimizer, name)) for name in _KERAS_CLIPPERS]
-    return [(name, x) for name, x in values if ops.is_tensor(x) or x]
+    return [(name, x) for name, x in values if checks.is_array(x) or x]
 
 
 class _OwnClipping(Clipper):
@@ -142,7 +142,7 @@ class Rescaling:
         self.log_scale = backend.new_variable("schedule_log_scale", "float64")
 
     def of(self, rate: float | Array) -> Array:
-        rate = ops.convert_to_tensor(rate, None if ops.is_tensor(rate) else keras.config.floatx())
+        rate = ops.convert_to_tensor(rate, None if checks.is_array(rate) else keras.config.floatx())
         rate = rate if rate.dtype == "float64" else ops.cast(rate, "float32")
         return rate * ops.cast(ops.exp(backend.read(self.log_scale)), rate.dtype)
 

@@ -10,9 +10,11 @@ from keras import ops
 
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge.precise import Precise
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.engine.guard import Decision
 
-Weights = Mapping[int, backend.Precise]
+Weights = Mapping[int, Precise]
 
 
 def constrain(weights: Weights, decision: Decision) -> None:
@@ -62,9 +64,7 @@ class EpochEnd:
     def __init__(self, weights: Weights, averages: Weights) -> None:
         self._weights = [weights[position].variable for position in averages]
         self._averages = [backend.read(backend.first_copy(x.variable)) for x in averages.values()]
-        self._snapshot = backend.Snapshot(
-            [*self._weights, *(x.variable for x in averages.values())]
-        )
+        self._snapshot = Snapshot([*self._weights, *(x.variable for x in averages.values())])
 
     def undo_swap(self) -> None:
         def is_swapped(weight: Variable, average: Array) -> bool:

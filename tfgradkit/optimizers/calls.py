@@ -108,6 +108,11 @@ def warn_of_dense_tables(plan: Plan, entries: Sequence[Grad], all_lazy: bool) ->
         if settings.lazy and entry is not None and not backend.is_sparse(entry)
         if not all_lazy or len(entries) == 1 or "embedding" in weight.path.rpartition("/")[2]
     ]
+    if not backend.has_sparse_gradients and any(settings.lazy for settings in plan.settings):
+        raise ValueError(
+            "`lazy=True` has no meaning on JAX, where every gradient is dense. Leave it out, or "
+            "train with KERAS_BACKEND=tensorflow."
+        )
     if tables:
         warnings.warn(
             f"The gradient of the lazy {checks.listed(tables)} arrived dense, so every row is "
@@ -125,17 +130,19 @@ class Counts:
 
     def counted(self, gradient: Gradient, count: float | Array | None, combines: bool) -> Gradient:
         """An optimizer that `combines` pieces and has been given a count needs one always."""
-        if combines and backend.peek(self.given) != (count is not None):
+        if combines and backend.setting(self.given) != (count is not None):
             if count is None:
                 raise ValueError(_COUNT_FORGOTTEN)
             self._replicas.create(lambda: self.given.assign(True))
+        if combines and count is not None and backend.threads_state:
+            backend.assign(self.given, True)
         if count is None:  # Keras's losses have divided by the number of replicas.
             replicas = self._replicas.count
             return gradient.but(count=1 / replicas, factor=gradient.factor * replicas)
         if isinstance(count, numbers.Real):
             return gradient.but(count=gradient.number(checks.number("weight", count, at_least=0)))
         number = gradient.number(count)
-        if not number.shape.is_compatible_with(()):
+        if not backend.take_shape(number, ()):
             raise ValueError(
                 "`weight` must be one number: the piece's count of examples or tokens. Received a "
                 f"tensor of shape {number.shape}. Pass its sum."

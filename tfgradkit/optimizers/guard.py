@@ -13,6 +13,7 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import snapshots
 from tfgradkit.core.checks import listed
 from tfgradkit.core.holders import holders
 from tfgradkit.core.weights import path_of
@@ -48,7 +49,7 @@ def _statistics_at_risk(plan: Plan) -> str:
         path_of(variable): None
         for layer in layers
         if layer.trainable and _keras.has_training_mode(layer)
-        for variable in backend.variables_of(vars(layer))
+        for variable in snapshots.variables_of(vars(layer))
         if backend.is_statistic(variable)
     }
     if not paths:
@@ -86,7 +87,7 @@ class Guard:
             old = Status(*ops.unstack(backend.read(self.status)))
             status = count_skip(old, decision, limit, routine)
             faults = ops.where(decision.skipped, decision.faults(), backend.read(self.faults))
-            numbers, skips = ops.stack(status), ops.cast(decision.skipped, "int64")
+            numbers, skips = ops.stack(status), ops.cast(decision.skipped, status.step.dtype)
             backend.assign(self.status, numbers if under_xla else _settled(numbers))
             backend.assign(self.faults, faults)
             backend.assign(self.skipped_steps, backend.read(self.skipped_steps) + skips)

@@ -32,7 +32,7 @@ AVERAGING = "_update_model_variables_moving_average"
 _AROUND_THE_RULE = {
     *_REPLACED, *CLIPPING, AVERAGING, "apply_gradients", "exclude_from_weight_decay",
     "finalize_variable_values", "from_config", "get_config", "learning_rate", "scale_loss",
-    "variables", "_get_current_learning_rate", "_use_weight_decay",
+    "stateless_apply", "variables", "_get_current_learning_rate", "_use_weight_decay",
 }  # fmt: skip
 # These give a rule its name in a saved file, so the list cannot change.
 _NAMING = {

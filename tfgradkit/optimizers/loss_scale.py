@@ -12,6 +12,8 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core import checks
 from tfgradkit.core.archive import Archive, Store
 from tfgradkit.core.config import register
@@ -100,7 +102,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def _add_scale(self, min_scale: float) -> None:
         self.min_scale = min_scale
         # Made now, not in `build`: a step may scale its loss before the first `apply`.
-        self.step_counter = self.add_variable((), dtype="int64", name="step_counter")
+        self.step_counter = self.add_variable(
+            (), dtype=backend.held_dtype("int64"), name="step_counter"
+        )
         start = keras.initializers.Constant(self.initial_scale)
         self.dynamic_scale = self.add_variable((), start, "float32", name="dynamic_scale")
 
@@ -143,9 +147,22 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         factor = 1 / backend.read(self.dynamic_scale)
         for i, (grad, variable) in enumerate(zip(grads, variables or _keras.weights_of(inner))):
             if grad is not None and not getattr(variable, "overwrite_with_gradient", False):
-                grads[i] = backend.scaled(grad, factor)
+                grads[i] = gradients.scaled(grad, factor)
         with calls.carrying(inner, weight, DynamicScale(self)):
             inner.apply(grads, variables)
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Array],
+        grads: Sequence[Grad],
+        trainable_variables: Sequence[Array],
+        *,
+        weight: float | Array | None = None,
+    ) -> tuple[list[Array], list[Array]]:
+        """As the inner optimizer's, for gradients of `scale_loss(loss)`."""
+        apply = super(keras.optimizers.LossScaleOptimizer, self).stateless_apply
+        with calls.carrying(self.inner_optimizer, weight):
+            return apply(optimizer_variables, grads, trainable_variables)
 
     def flush(self) -> None:
         """Applies a part-filled window."""
@@ -194,7 +211,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         else:
             return
         if scale:
-            undo = backend.Snapshot([self.step_counter, self.dynamic_scale]).restore
+            undo = Snapshot([self.step_counter, self.dynamic_scale]).restore
             parts_of(self.inner_optimizer).saver.if_not_taken = undo
             self.step_counter.assign(streak)
             self.dynamic_scale.assign(max(float(scale), self.min_scale))

@@ -13,8 +13,10 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
 from tfgradkit.clipping import Clipper
 from tfgradkit.clipping.base import OwnedClipper, read_state, write_state
+from tfgradkit.core import checks
 from tfgradkit.core.archive import Store
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.guard import Decision, Observer, decide
@@ -41,7 +43,8 @@ class GradientMixin(keras.Optimizer):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
 
@@ -136,12 +139,26 @@ class GradientMixin(keras.Optimizer):
         self.__parts.guard.covers_model = calls.note(self)
         variables = self.__ready_for(trainable_variables)
         plan, extras = self.__stages.plan, calls.extras_for(self)
-        entries = backend.by_position(plan, grads, variables)
+        entries = gradients.by_position(plan, grads, variables)
         if not self.__stages.window:  # Within a window, a call that lacks some is ordinary.
             calls.warn_of_missing(plan, grads, variables)
         calls.warn_of_dense_tables(plan, entries, self.lazy)
         call = (entries, extras.count if weight is None else weight)
-        self.__parts.replicas.merge(functools.partial(self.__step, extras.scale), call, plan.device)
+        with backend.step_scope():
+            step = functools.partial(self.__step, extras.scale)
+            self.__parts.replicas.merge(step, call, plan.device)
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Array],
+        grads: Sequence[Grad],
+        trainable_variables: Sequence[Array],
+        *,
+        weight: float | Array | None = None,
+    ) -> tuple[list[Array], list[Array]]:
+        """On JAX: `apply` as a pure function, from values to the new weights and `variables`."""
+        with calls.carrying(self, count=weight):
+            return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def __step(
         self, scale: DynamicScale | None, given: list[tuple[list[Grad], float | Array | None]]
@@ -162,9 +179,9 @@ class GradientMixin(keras.Optimizer):
         self, scale: DynamicScale | None, entries: list[Grad], count: float | Array | None
     ) -> Gradient:
         """One replica's gradient: packed, with repeated rows summed, unscaled, and counted."""
-        gradient = backend.pack(self.__stages.plan, entries)
+        gradient = gradients.pack(self.__stages.plan, entries)
         if scale is None and (fixed := self.loss_scale_factor) is not None:
-            fixed = gradient.number(fixed) if ops.is_tensor(fixed) else float(fixed)
+            fixed = gradient.number(fixed) if checks.is_array(fixed) else float(fixed)
             gradient = gradient.but(factor=1 / fixed)
         combines = self.__parts.replicas.count > 1 or self.__stages.window is not None
         gradient = self.__parts.counts.counted(gradient, count, combines)
@@ -237,7 +254,9 @@ class GradientMixin(keras.Optimizer):
         """Returns whether a skip would be a loss scaler's routine."""
         if self.__stages.window:
             self.__stages.window.close()
-        backend.assign(self._iterations, decision.step + ops.cast(decision.applied, "int64"))
+        backend.assign(
+            self._iterations, decision.step + ops.cast(decision.applied, decision.step.dtype)
+        )
         return scale.adjust(decision) if scale else ops.convert_to_tensor(False)
 
     @backend.unconverted
@@ -341,7 +360,7 @@ class GradientMixin(keras.Optimizer):
         return self.__stages.add_slot(make, reference_variable, name or "var")
 
     def _var_key(self, variable: Variable) -> Hashable:
-        key = super()._var_key(variable)
+        key = super()._var_key(_keras.backing(variable))
         return self.__stages.aliases.get(key, key) if self.__stages else key
 
     # Settings

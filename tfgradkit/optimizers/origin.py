@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from tfgradkit import _keras
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
 from tfgradkit.core import holders
 from tfgradkit.core.archive import Archive
 from tfgradkit.core.weights import Weight, align
@@ -86,8 +86,7 @@ def records(weights: Sequence[Weight]) -> list[dict[str, Any]]:
     def checksum(weight: Weight) -> dict[str, int]:
         if not backend.is_eager() or not backend.has_value(weight.variable):
             return {}
-        first_values = ops.reshape(backend.read(backend.first_copy(weight.variable)), [-1])[:256]
-        return {"checksum": zlib.crc32(first_values.numpy().tobytes())}
+        return {"checksum": zlib.crc32(backend.first_entries(weight.variable, 256).tobytes())}
 
     return [weight.record() | checksum(weight) for weight in weights]
 
@@ -106,7 +105,7 @@ def positions(header: Mapping[str, Any], weights: Sequence[Weight]) -> list[int]
         if "places" in header:
             old = header["places"] if header["model_weights"] == len(model.weights) else None
         else:
-            old = align(records(backend.describe(model.weights)), saved)
+            old = align(records(gradients.describe(model.weights)), saved)
         if old is not None:
             index = {place: position for position, place in enumerate(old)}
             found = [index.get(place, -1) for place in places]

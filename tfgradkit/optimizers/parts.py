@@ -101,7 +101,7 @@ class Parts:
 
     def measures_pieces(self) -> bool:
         wanted = any(observer.wants_pieces for observer in self.observers)
-        return wanted and bool(backend.peek(self.counts.given))
+        return wanted and bool(backend.setting(self.counts.given))
 
     def _bind(self, observer: Observer) -> None:
         if stages := self.stages:

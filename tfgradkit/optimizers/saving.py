@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -234,13 +234,17 @@ class Saver:
             ],
             "needs": [k for k in named if k not in arrays and not kinds[k].startswith(_DERIVABLE)],
             "has another shape for": [
-                k
-                for k, x in places.items()
-                if k in arrays and not x.shape.is_compatible_with(arrays[k].shape)
+                k for k, x in places.items() if k in arrays and not _fits(arrays[k].shape, x)
             ],
         }.items():
             if keys:
                 raise Misfit(f"the optimizer {problem} {listed(keys)}")
+
+
+def _fits(shape: Sequence[int], variable: keras.Variable) -> bool:
+    own = backend.form_of(variable)[0]
+    same_lengths = len(own) == len(shape) and all(x in (None, y) for x, y in zip(own, shape))
+    return same_lengths or own == (None,)
 
 
 def _weights(stages: Stages) -> dict[str, keras.Variable]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tfgradkit import _keras
 from tfgradkit.backends import backend
+from tfgradkit.core import checks
 
 Settings = list[object]
 
@@ -60,7 +61,7 @@ def _plain(value: object) -> object:
         return {str(key): _plain(x) for key, x in value.items() if key not in _LABELS}
     if isinstance(value, list | tuple):
         return [_plain(x) for x in value]
-    if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
+    if checks.is_array(value):
         value = backend.known_value(_keras.backing(value))
     if isinstance(value, numbers.Real | np.ndarray):
         return [f"{x:.7g}" for x in np.ravel(np.asarray(value, np.float32))]

@@ -10,6 +10,9 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
+from tfgradkit.bridge.precise import Precise
+from tfgradkit.bridge.rule import Rule
 from tfgradkit.clipping.base import OwnedClipper
 from tfgradkit.core.weights import Weight, labels
 from tfgradkit.optimizers import specs
@@ -28,7 +31,7 @@ class Stages:
         self, optimizer: keras.Optimizer, variables: Sequence[Variable], choices: Choices
     ) -> None:
         self._optimizer, self._choices = optimizer, choices
-        weights = backend.describe(list({_keras.variable_key(v): v for v in variables}.values()))
+        weights = gradients.describe(list({_keras.variable_key(v): v for v in variables}.values()))
         selectors = [spec.selector for spec in optimizer.weight_specs]
         masks = choices.masks([*selectors, *(x.selection for x in optimizer.clip)], weights)
         settings = specs.resolve(weights, optimizer.weight_specs, masks, optimizer.lazy)
@@ -55,7 +58,7 @@ class Stages:
         elif name == "gradient_accumulator" and weight.is_trained and (held or weight.is_complex):
             dtype = held or weight.compute_dtype
             like = backend.new_variable("like", dtype, weight.shape, weight.device)
-            like = _keras.alias(like, weight.variable.name, weight.path)
+            like = backend.alias(like, weight.variable.name, weight.path)
         slot = make(like)
         self._owners[id(slot)] = position, name
         return slot
@@ -71,9 +74,9 @@ class Stages:
         late = {i for i in plan.order if not backend.has_value(plan.weights[i].variable)}
         self.weights = self._build_rule(build_rule, late, needs_masters)
         self.slots = self._rule_slots()
-        self.rule = backend.Rule(optimizer, plan, replicas, self.weights, self.slots)
+        self.rule = Rule(optimizer, plan, replicas, self.weights, self.slots)
         self.averages = {
-            i: backend.Precise(plan.weights[i], average, self._master_of_average(self.weights[i]))
+            i: Precise(plan.weights[i], average, self._master_of_average(self.weights[i]))
             for i, average in enumerate(_keras.averages_of(optimizer))
             if i in self.weights
         }
@@ -96,7 +99,7 @@ class Stages:
 
     def _build_rule(
         self, build: Callable[[list[Variable]], None], late: set[int], needs_masters: bool
-    ) -> dict[int, backend.Precise]:
+    ) -> dict[int, Precise]:
         """Builds on the weights; for one of 16 bits, or a `late` one, on a copy under its name."""
         weights = self.plan.weights
         given, copies = [weight.variable for weight in weights], {}
@@ -104,19 +107,19 @@ class Stages:
             backend.set_path(weight.variable, weight.path)
             if i in late or (weight.is_trained and weight.is_16_bit):
                 copies[i] = self._copy_of(weight, "master")
-                given[i] = _keras.alias(copies[i], weight.variable.name, weight.path)
+                given[i] = backend.alias(copies[i], weight.variable.name, weight.path)
                 if i not in late:
                     backend.assign(copies[i], backend.read(weight.variable))
         build(given)
         _keras.set_weights_of(self._optimizer, [weight.variable for weight in weights])
         for i in list(copies):
             if not (weights[i].is_16_bit and (needs_masters or self.plan.settings[i].master_copy)):
-                del copies[i]
-                _keras.redirect(given[i], weights[i].variable)  # The rule may have kept it.
+                del self.aliases[_keras.variable_key(copies.pop(i))]
+                backend.redirect(given[i], weights[i].variable)  # The rule may have kept it.
         trained = sorted(self.plan.order)
-        return {i: backend.Precise(weights[i], weights[i].variable, copies.get(i)) for i in trained}
+        return {i: Precise(weights[i], weights[i].variable, copies.get(i)) for i in trained}
 
-    def _master_of_average(self, of: backend.Precise) -> keras.Variable | None:
+    def _master_of_average(self, of: Precise) -> keras.Variable | None:
         return None if of.master is None else self._copy_of(of.weight, "average_master")
 
     def fill(self, replicas: backend.Replicas, in_step: bool) -> None:
@@ -127,7 +130,7 @@ class Stages:
 
         def copy() -> None:
             for position, write in self._unfilled:
-                write(self.weights[position].read())
+                write(backend.copied(self.weights[position].read()))
 
         if all(backend.has_value(self.weights[i].variable) for i, _ in self._unfilled):
             if backend.peek(counter) == 0:
@@ -143,7 +146,7 @@ class Stages:
 
     def decays(self, position: int) -> bool:
         """Exclusions that the program has set win over a file's, and those over a config's."""
-        if not self._choices.decay_set_in_code and (saved := backend.peek(self.undecayed)).any():
+        if not self._choices.decay_set_in_code and (saved := backend.setting(self.undecayed)).any():
             return position not in self.plan.index or not saved[self.plan.index[position]]
         return self._choices.decays(self.plan.weights[position])
 

@@ -7,11 +7,15 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 from numpy.typing import ArrayLike
 
+from tfgradkit._types import Array
+from tfgradkit.core import checks
 from tfgradkit.core.config import constructor_arguments
+
+_STEP_DTYPE = "float32" if keras.config.backend() == "jax" else "float64"
 
 
 class Schedule(LearningRateSchedule):
@@ -25,17 +29,18 @@ class Schedule(LearningRateSchedule):
         [1.0, 0.5, 0.25]
     """
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
-        """The rate at each step. Both are float64, because float32 cannot count past 2²⁴."""
+    def rate(self, step: Array) -> Array:
+        """The rate at each step. Both are float64, to count past 2²⁴; on JAX, float32."""
         raise NotImplementedError(f"{type(self).__name__} must define `rate(step)`.")
 
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, step: ArrayLike | tf.Tensor) -> tf.Tensor:
+    def __call__(self, step: ArrayLike | Array) -> Array:
         """The rate at an integer or float step, or a vector of them, counted from 0."""
-        if not tf.is_tensor(step):
-            step = np.asarray(step, np.float64)
-        dtype = tf.float64 if keras.config.floatx() == "float64" else tf.float32
-        return tf.cast(self.rate(tf.cast(tf.convert_to_tensor(step), tf.float64)), dtype)
+        if not checks.is_array(step):
+            step = np.asarray(step, _STEP_DTYPE)
+        rate = self.rate(ops.cast(ops.convert_to_tensor(step), _STEP_DTYPE))
+        return ops.cast(rate, _STEP_DTYPE if keras.config.floatx() == "float64" else "float32")
+
+    __call__.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow converts none of it.
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, read from attributes of the same names."""
@@ -47,13 +52,13 @@ class Schedule(LearningRateSchedule):
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
 
 
-def progress(step: tf.Tensor, start: float, length: float) -> tf.Tensor:
+def progress(step: Array, start: float, length: float) -> Array:
     """0 until `start`, then a line up to 1 after `length` steps."""
     if length <= 0:
-        return tf.cast(step >= start, tf.float64)
-    return tf.clip_by_value((step - start) / length, 0, 1)
+        return ops.cast(step >= start, step.dtype)
+    return ops.clip((step - start) / length, 0, 1)
 
 
-def cosine_fall(fraction: tf.Tensor) -> tf.Tensor:
+def cosine_fall(fraction: Array) -> Array:
     """From 1 at fraction 0 to 0 at fraction 1."""
-    return (1 + tf.cos(math.pi * fraction)) / 2
+    return (1 + ops.cos(math.pi * fraction)) / 2

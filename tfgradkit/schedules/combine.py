@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import keras
-import tensorflow as tf
+from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
+from tfgradkit._types import Array
 from tfgradkit.core import checks
 from tfgradkit.core.config import register
 from tfgradkit.schedules.base import Schedule, progress
@@ -22,16 +23,16 @@ def _checked(name: str, schedule: Rate) -> Rate:
     return checks.number(name, schedule, at_least=0)
 
 
-def _rate(schedule: Rate, step: tf.Tensor) -> tf.Tensor:
+def _rate(schedule: Rate, step: Array) -> Array:
     if isinstance(schedule, Schedule):
         return schedule.rate(step)
     if not isinstance(schedule, LearningRateSchedule):
-        return tf.zeros_like(step) + schedule
-    if step.shape.rank == 0:
-        return tf.cast(schedule(step), tf.float64)
+        return ops.zeros_like(step) + schedule
+    if not len(step.shape):
+        return ops.cast(schedule(step), step.dtype)
     # Some of Keras's schedules take scalars only.
-    rates = tf.map_fn(lambda one: _rate(schedule, one), tf.reshape(step, [-1]))
-    return tf.reshape(rates, tf.shape(step))
+    rates = ops.map(lambda one: _rate(schedule, one), ops.reshape(step, [-1]))
+    return ops.reshape(rates, ops.shape(step))
 
 
 @register
@@ -48,8 +49,8 @@ class Warmup(Schedule):
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
         self.start = checks.number("start", start, at_least=0)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
-        target = _rate(self.schedule, tf.maximum(step - self.warmup_steps, 0))
+    def rate(self, step: Array) -> Array:
+        target = _rate(self.schedule, ops.maximum(step - self.warmup_steps, 0))
         done = progress(step, 0, self.warmup_steps)
         return self.start * (1 - done) + target * done
 
@@ -73,8 +74,10 @@ class Join(Schedule):
                 f"boundaries={self.boundaries} for {len(self.schedules)} schedules."
             )
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate(self, step: Array) -> Array:
         rate = _rate(self.schedules[0], step)
         for schedule, boundary in zip(self.schedules[1:], self.boundaries):
-            rate = tf.where(step >= boundary, _rate(schedule, tf.maximum(step - boundary, 0)), rate)
+            rate = ops.where(
+                step >= boundary, _rate(schedule, ops.maximum(step - boundary, 0)), rate
+            )
         return rate

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import tensorflow as tf
+from keras import ops
 
+from tfgradkit._types import Array
 from tfgradkit.core import checks
 from tfgradkit.core.config import register
 from tfgradkit.schedules.base import Schedule, cosine_fall, progress
@@ -38,13 +39,13 @@ class OneCycle(Schedule):
         self.start_divisor = checks.number("start_divisor", start_divisor, above=0)
         self.end_divisor = checks.number("end_divisor", end_divisor, above=0)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate(self, step: Array) -> Array:
         start = self.peak / self.start_divisor
         end = start / self.end_divisor
         top = self.warmup_fraction * self.total_steps - 1
         rising = self.peak + (start - self.peak) * cosine_fall(progress(step, 0, top))
         fallen = progress(step, top, self.total_steps - 1 - top)
-        return tf.where(step <= top, rising, end + (self.peak - end) * cosine_fall(fallen))
+        return ops.where(step <= top, rising, end + (self.peak - end) * cosine_fall(fallen))
 
 
 @register
@@ -73,9 +74,9 @@ class Cyclical(Schedule):
         self.mode = checks.choice("mode", mode, ("triangular", "triangular2", "exp_range"))
         self.gamma = checks.number("gamma", gamma, above=0, at_most=1)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
-        cycle = tf.floor(step / (2 * self.half_period))
-        height = 1 - tf.abs((step - cycle * 2 * self.half_period) / self.half_period - 1)
+    def rate(self, step: Array) -> Array:
+        cycle = ops.floor(step / (2 * self.half_period))
+        height = 1 - ops.abs((step - cycle * 2 * self.half_period) / self.half_period - 1)
         if self.mode == "triangular2":
             height *= 0.5**cycle
         elif self.mode == "exp_range":

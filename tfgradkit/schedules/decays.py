@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import tensorflow as tf
+from keras import ops
 
+from tfgradkit._types import Array
 from tfgradkit.core import checks
 from tfgradkit.core.config import register
 from tfgradkit.schedules.base import Schedule, cosine_fall, progress
 
-_FALLS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+_FALLS: dict[str, Callable[[Array], Array]] = {
     "cosine": cosine_fall,
     "linear": lambda fraction: 1 - fraction,
-    "1-sqrt": lambda fraction: 1 - tf.sqrt(fraction),
+    "1-sqrt": lambda fraction: 1 - ops.sqrt(fraction),
 }
 
 
-def _inverse_sqrt(step: tf.Tensor, warmup_steps: int) -> tf.Tensor:
+def _inverse_sqrt(step: Array, warmup_steps: int) -> Array:
     fraction = step / warmup_steps
-    return tf.minimum(fraction, tf.math.rsqrt(tf.maximum(fraction, 1)))
+    return ops.minimum(fraction, 1 / ops.sqrt(ops.maximum(fraction, 1)))
 
 
 @register
@@ -38,7 +39,7 @@ class Noam(Schedule):
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
         self.factor = checks.number("factor", factor, above=0)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate(self, step: Array) -> Array:
         peak = self.factor * (self.d_model * self.warmup_steps) ** -0.5
         return peak * _inverse_sqrt(step, self.warmup_steps)
 
@@ -56,7 +57,7 @@ class InverseSqrt(Schedule):
         self.peak = checks.number("peak", peak, above=0)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate(self, step: Array) -> Array:
         return self.peak * _inverse_sqrt(step, self.warmup_steps)
 
 
@@ -86,7 +87,7 @@ class WarmupStableDecay(Schedule):
         self.end = checks.number("end", end, at_least=0, at_most=self.peak)
         self.shape = checks.choice("shape", shape, _FALLS)
 
-    def rate(self, step: tf.Tensor) -> tf.Tensor:
+    def rate(self, step: Array) -> Array:
         decayed = progress(step, self.warmup_steps + self.stable_steps, self.decay_steps)
         level = self.end + (self.peak - self.end) * _FALLS[self.shape](decayed)
         return level * progress(step, 0, self.warmup_steps)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
 from rich.console import Console
 
 from tfgradkit._keras import Logs
@@ -24,7 +23,7 @@ from tfgradkit.stats.findings import Finding, find
 from tfgradkit.stats.gradient_stats import checked_decay
 from tfgradkit.stats.history import History
 from tfgradkit.stats.session import Session
-from tfgradkit.stats.spikes import Spike, whole
+from tfgradkit.stats.spikes import Spike
 from tfgradkit.stats.tensorboard import Board
 from tfgradkit.stats.watch import KEYS, Pace, Setup, Watch
 
@@ -114,7 +113,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         with contextlib.ExitStack() as undo:
             watches, writer = {}, None
             if self.log_dir is not None:
-                writer = backend.eagerly(lambda: tf.summary.create_file_writer(self.log_dir))
+                writer = backend.SummaryWriter(self.log_dir)
                 undo.callback(writer.close)
             for name, outer, inner in targets:
                 setup = Setup(self.model, outer, inner, self.decay, self.debias)
@@ -135,6 +134,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         session.join(self)
         session.begin_epoch(epoch, (self.params or {}).get("steps"))
         for watch in self._watches.values():
+            watch.drain()
             watch.recorder.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -200,9 +200,11 @@ class GradientStatsCallback(keras.callbacks.Callback):
         """The data of the first skip or else of the largest spike, as `fit` got it; or `None`."""
         seen = [history.spikes for history in self._histories().values()]
         if faults := [x.first_fault for x in seen if x.first_fault]:
-            return whole(min(faults, key=lambda x: x.call[:2]).call.data)
+            return backend.joined(min(faults, key=lambda x: x.call[:2]).call.data)
         largest = [x.largest for x in seen if x.largest]
-        return whole(max(largest, key=lambda x: x.spike.ratio).call.data) if largest else None
+        return (
+            backend.joined(max(largest, key=lambda x: x.spike.ratio).call.data) if largest else None
+        )
 
     def findings(self) -> list[Finding]:
         """What looks wrong and what to do, each as kind, layer and message; nothing if healthy."""

@@ -12,6 +12,7 @@ from keras import ops
 
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
 from tfgradkit.core import checks
 from tfgradkit.core.archive import Archive
 from tfgradkit.core.selectors import Match, Selection
@@ -99,9 +100,9 @@ class GradientStats(backend.Checkpointed):
         grads, variables = list(grads), None if variables is None else list(variables)
         if self._probe is None:
             weights = (
-                backend.describe_gradients(grads)
+                gradients.describe_gradients(grads)
                 if variables is None
-                else backend.describe(variables)
+                else gradients.describe(variables)
             )
             self._probe = taps.Probe(weights, _Feed(self._moments_for))
             self._unshaped = [i for i, g in enumerate(grads) if g is None and variables is None]

@@ -6,17 +6,18 @@ dropout masks alike, so their inner product is an unbiased estimate of the signa
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit._types import Grad, Nest, Variable
+from tfgradkit._types import Array, Grad, Nest, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients, slices, snapshots
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.stats.moments import Moments
 from tfgradkit.training import batches, loss_weight, slicing
@@ -33,12 +34,6 @@ def applies_to(model: keras.Model) -> bool:
     return not fixed and not any(getattr(x, "stateful", False) for x in _keras.all_layers(model))
 
 
-@functools.lru_cache(64)
-def _sizes(*sizes: int) -> list[tf.Tensor]:
-    """As tensors, so that another size needs no other trace."""
-    return [tf.constant(size) for size in sizes]
-
-
 class Products(NamedTuple):
     """Per weight, by position, for the probe's gradient h and the update's g."""
 
@@ -52,22 +47,28 @@ class Probe:
 
     def __init__(self, model: keras.Model, moments: Moments) -> None:
         self._model, self._moments, self._plan = model, moments, moments.plan
-        self._variables, self._has_run = backend.variables_of(model), False
+        self._of_model, self._has_run = snapshots.variables_of(model), False
         eager = model.run_eagerly
-        self._run_before = self._before if eager else backend.Quick(self._before)
-        self._run_after = self._after if eager else backend.Quick(self._after)
+        self._run_before = (
+            self._before
+            if eager
+            else backend.Quick(self._before, [*self._state(), *moments.variables])
+        )
+        self._run_after = self._after if eager else backend.Quick(self._after, moments.variables)
 
     def begin(self, batch: Nest, update_rows: int) -> Callable[[], Products]:
         """Call it before the step that applies an update, and its result after that step."""
-        batch = batches.unpacked(backend.first_replicas_batch(self._model, batch))
+        batch = batches.unpacked(backend.shares(self._model, batch)[0])
         rows = max(1, min(batches.rows(batch), update_rows // 2))
         with backend.seeds_kept():
             grads, numbers = self._undone_on_error(
-                lambda: self._run_before(batch, *_sizes(rows, update_rows))
+                lambda: self._run_before(batch, rows, update_rows)
             )
 
         def finish() -> Products:
-            (h_h, old, old_total), (new, total) = numbers.numpy(), self._run_after(grads).numpy()
+            (h_h, old, old_total), (new, total) = (
+                backend.to_numpy(x).astype(np.float64) for x in (numbers, self._run_after(grads))
+            )
             kept = self._moments.kept(old_total, total, 1)
             share = total - kept * old_total
             g_h = (new - kept * old) / np.where(share > 0, share, np.inf)
@@ -77,11 +78,11 @@ class Probe:
 
     def _state(self) -> list[Variable]:
         model = self._model
-        return [*self._variables, *model.metrics_variables, *_keras.global_seeds()]
+        return [*self._of_model, *model.metrics_variables, *_keras.global_seeds()]
 
     def _undone_on_error(self, run: Callable[[], Nest]) -> Nest:
         """A graph that fails half way has not put the state back. If it fails, it does at once."""
-        start = backend.Snapshot([] if self._has_run else self._state())
+        start = Snapshot([] if self._has_run else self._state())
         try:
             result, self._has_run = backend.unscoped(run), True
         except Exception:
@@ -89,49 +90,45 @@ class Probe:
             raise
         return result
 
-    def _before(
-        self, batch: Nest, rows: tf.Tensor, update_rows: tf.Tensor
-    ) -> tuple[list[Grad], tf.Tensor]:
-        model, start = self._model, backend.Snapshot(self._state())
+    def _before(self, batch: Nest, rows: Array, update_rows: Array) -> tuple[list[Grad], Array]:
+        model, start = self._model, Snapshot(self._state())
 
         def gradient(data: Nest) -> list[Grad]:
             return self._gradient(data, update_rows)
 
         if size := getattr(model.train_step, "micro_batch_size", None):
             gradient = slicing.sliced(gradient, slice_size=size)  # type: ignore[assignment]
-        compiled = (
-            tf.function(gradient, autograph=False, jit_compile=True)
-            if model.jit_compile
-            else gradient
-        )
+        compiled = backend.compiled(gradient) if model.jit_compile else gradient
         try:
             backend.shift_graph_seed(_OTHER_DRAWS)
             for variable, copy, seed in start.held:
                 if _keras.is_seed(variable):
-                    copy.assign(seed + _OTHER_DRAWS)
-            grads = compiled(backend.scan.cut(batch, 0, rows))
+                    backend.assign(copy, seed + _OTHER_DRAWS)
+            grads = compiled(slices.cut(batch, 0, rows))
         finally:
             start.keep_only([x.variable for x in start.held])
             start.restore()
-        return grads, tf.concat([[self._packed(grads).norms ** 2], self._after(grads)], 0)
+        return grads, ops.concatenate([self._packed(grads).norms[None] ** 2, self._after(grads)])
 
-    def _gradient(self, data: Nest, update_rows: tf.Tensor) -> list[Grad]:
+    def _gradient(self, data: Nest, update_rows: Array) -> list[Grad]:
         model, (x, y, sample_weight) = self._model, data
-        with tf.GradientTape() as tape:
+
+        def loss() -> tuple[Array, None]:
             terms, total = loss_weight.losses(model, x, y, _keras.forward(model, x), sample_weight)
             if loss_weight.is_sum(terms):  # It grows with the batch.
-                times = update_rows / (self._calls_averaged() * backend.scan.length(data))
-                summed = tf.add_n([term.value * term.loss_weight for term in terms])
-                total += summed * tf.cast(times - 1, total.dtype)
-            scaled = model.optimizer.scale_loss(total)
+                times = update_rows / (self._calls_averaged() * slices.length(data))
+                summed = sum(term.value * term.loss_weight for term in terms)
+                total += summed * ops.cast(times - 1, total.dtype)
+            return model.optimizer.scale_loss(total), None
+
         weights = [weight.variable for weight in self._plan.weights]
         trained = set(map(_keras.variable_key, model.trainable_weights))
-        unscale = 1 / tf.convert_to_tensor(model.optimizer.scale_loss(tf.constant(1.0)))
+        unscale = 1 / ops.convert_to_tensor(model.optimizer.scale_loss(ops.ones(())))
         return [
             None
             if grad is None or _keras.variable_key(w) not in trained
-            else backend.scaled(grad, unscale)
-            for grad, w in zip(tape.gradient(scaled, weights), weights)
+            else gradients.scaled(grad, unscale)
+            for grad, w in zip(backend.gradient(loss, weights)[0], weights)
         ]
 
     def _calls_averaged(self) -> int:
@@ -141,7 +138,7 @@ class Probe:
         return 1 if is_prepared else rule.gradient_accumulation_steps or 1
 
     def _packed(self, grads: list[Grad]) -> Gradient:
-        return backend.pack(self._plan, backend.by_position(self._plan, grads, None))
+        return gradients.pack(self._plan, gradients.by_position(self._plan, grads, None))
 
-    def _after(self, grads: list[Grad]) -> tf.Tensor:
-        return tf.stack(self._moments.products(self._packed(grads)))
+    def _after(self, grads: list[Grad]) -> Array:
+        return ops.stack(self._moments.products(self._packed(grads)))

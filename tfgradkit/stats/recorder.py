@@ -11,6 +11,7 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.guard import Decision, unguarded
 from tfgradkit.engine.moments import Estimates, Estimator
@@ -28,7 +29,7 @@ class Tally(NamedTuple):
     norm_max: Array = 0.0
     clipped: Array = 0.0
     skipped: Array = 0.0
-    events: Array = 0.0  # Updates and skips since the start.
+    events: Array = 0.0  # Updates and skips. Each gives a row of the ring.
     learning_rate: Array = 0.0
     variance: Array = 0.0
     snr: Array = 0.0
@@ -85,6 +86,9 @@ class Recorder:
             width = _SCALARS + _VECTORS * len(plan)
             self._ring = backend.new_variable("ring", wide, [self.capacity, width])
 
+    def variables(self) -> list[Variable]:
+        return [] if self.plan is None else [self.tally, self._ring, *self.moments.variables]
+
     def reset(self) -> None:
         if self.plan is not None:
             self.moments.reset()
@@ -106,7 +110,7 @@ class Recorder:
             return
         given = {_keras.variable_key(variable): grad for grad, variable in zip(grads, variables)}
         own = [given.get(weight.key) for weight in self.plan.weights]
-        gradient = backend.pack(self.plan, backend.by_position(self.plan, own, None))
+        gradient = gradients.pack(self.plan, gradients.by_position(self.plan, own, None))
         no = ops.convert_to_tensor(False)
         decision = unguarded(gradient, step, rate)._replace(applied=no, skipped=~no)
         self._record(decision, self.moments.estimates())
@@ -138,12 +142,15 @@ class Recorder:
         norms = ops.where(gradient.present, gradient.norms, ABSENT)
         norms = ops.where(decision.faults(), np.nan, norms)
         row = ops.concatenate([scalars, tally, norms, *estimates[1:5]])
-        backend.assign_row(self._ring, ops.cast(old.events, "int64") % self.capacity, row)
+        backend.assign_row(self._ring, ops.cast(old.events, "int32") % self.capacity, row)
 
     def begin_epoch(self) -> None:
         if self.plan is not None:
             lasting = np.arange(len(Tally())) >= Tally._fields.index("events")
-            backend.assign(self.tally, backend.peek(self.tally) * lasting)
+            tally = Tally(*backend.peek(self.tally) * lasting)
+            laps = self._drained - self._drained % self.capacity  # So that float32 can count them.
+            backend.assign(self.tally, np.array(tally._replace(events=tally.events - laps)))
+            self._drained -= laps
 
     def drain(self) -> list[Event]:
         """The events since the last call, as far back as the ring reaches."""

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight
 from tfgradkit.stats.layers import Layers, ratio
@@ -29,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, moments: Moments, layers: Layers, counter: tf.Variable) -> None:
+    def __init__(self, moments: Moments, layers: Layers, counter: Variable) -> None:
         self._moments, self._grouping, self._counter = moments, layers, counter
         plan = moments.plan
         self._chosen = {i: _chosen(plan.weights[i]) for i in plan.order}
@@ -38,9 +39,9 @@ class Sampler:
         sizes = [plan.weights[i].size / max(count, 1) for i, count in zip(plan.order, counts)]
         self._stands_for = np.repeat(sizes, counts)
         self._is_unit = np.repeat([_is_per_unit(plan.weights[i]) for i in plan.order], counts)
-        self._read = tf.function(self._entries, autograph=False).get_concrete_function()
+        self._read = backend.Quick(self._entries)
 
-    def _entries(self) -> list[tf.Tensor]:
+    def _entries(self) -> list[Array]:
         plan, moments = self._moments.plan, self._moments
         weights = [
             _take(backend.first_copy(plan.weights[i].variable), chosen)
@@ -53,15 +54,15 @@ class Sampler:
             means.append(_take(moments.means[group], chosen))
         sums = moments.sums()
         return [
-            self._counter.value(),
-            tf.concat(weights, 0),
-            tf.concat(means, 0),
+            backend.read(self._counter),
+            ops.concatenate(weights, 0),
+            ops.concatenate(means, 0),
             sums.total,
             sums.scale,
         ]
 
     def read(self) -> Sample:
-        step, weights, means, totals, scales = (x.numpy() for x in self._read())
+        step, weights, means, totals, scales = map(backend.to_numpy, self._read())
         sums = means * np.repeat(totals * scales, self._counts)
         return Sample(int(step), weights, sums, np.repeat(totals, self._counts))
 
@@ -113,7 +114,11 @@ def _is_per_unit(weight: Weight) -> bool:
     return is_bias and len(weight.shape) == 1 and weight.size >= _FEWEST_UNITS
 
 
-def _take(variable: tf.Variable, chosen: np.ndarray) -> tf.Tensor:
-    entries = tf.reshape(backend.as_real(variable.value()), [-1])
-    entries = entries if len(chosen) == entries.shape[0] else tf.gather(entries, chosen)
-    return tf.cast(entries, tf.float32)
+def _take(variable: Variable, chosen: np.ndarray) -> Array:
+    entries = ops.reshape(backend.as_real(backend.read(variable)), [-1])
+    entries = (
+        entries
+        if len(chosen) == entries.shape[0]
+        else ops.take(entries, chosen.astype(backend.held_dtype("int64")), 0)
+    )
+    return ops.cast(entries, "float32")

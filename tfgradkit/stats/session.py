@@ -6,17 +6,16 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
 from tfgradkit._keras import Logs
-from tfgradkit._types import Nest
+from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
 from tfgradkit.stats.spikes import Call
 from tfgradkit.stats.watch import Reading, Watch
@@ -47,7 +46,7 @@ class Session:
         self._model, self._fit, self._plain = model, _fit_of(model), model.train_function
         self._listeners: list[Listener] = []
         self.added_keys: set[str] = set()
-        # The next batch and its iterator, once a probe has looked. Holding an iterator for longer
+        # Batches that were read early, each with its iterator. Holding an iterator for longer
         # can block the garbage collector for a minute, while TensorFlow waits for its thread.
         self._ahead: list[tuple[Nest, Iterator[Nest]]] = []
         self.begin_epoch(0, None)
@@ -79,15 +78,18 @@ class Session:
     def _watches(self) -> list[Watch]:
         return [watch for listener in self._listeners for watch in listener.watches()]
 
-    def __call__(self, iterator: Iterator[Nest]) -> Logs:
+    def __call__(self, *args: Nest) -> Nest:
         if _fit_of(self._model) is not self._fit:
             self.close()
-            return self._plain(iterator)
-        watches = self._watches()
-        if fitting.is_one_batch(iterator):
-            for watch in watches:
+        elif fitting.is_one_batch(args[-1]):
+            for watch in self._watches():
                 watch.detach()
-            return self._plain(iterator)
+        else:
+            return backend.call_train_function(self._model, self._run, *args)
+        return self._plain(*args)
+
+    def _run(self, iterator: Iterator[Nest]) -> Logs:
+        watches = self._watches()
         try:
             logs = self._step(watches, iterator)
             # Each batch has to pass the host, so the steps are not run in one graph.
@@ -97,22 +99,29 @@ class Session:
             for listener in self._listeners:
                 logs |= (added := listener.added_logs(logs))
                 self.added_keys.update(added)
-        except (StopIteration, tf.errors.OutOfRangeError):
+        except backend.END_OF_DATA:
             raise
         except BaseException:
             self.close()
             raise
         return logs
 
+    def _upcoming(self, iterator: Iterator[Nest]) -> Nest:
+        """The next batch, which stays in `_ahead`."""
+        if not self._ahead or self._ahead[0][1] is not iterator:
+            self._ahead = []
+            self._ahead = [(x, iterator) for x in backend.batches_in(self._model, next(iterator))]
+        return self._ahead[0][0]
+
     def _step(self, watches: list[Watch], iterator: Iterator[Nest]) -> Logs:
-        function = self._function_for(watches)
-        is_held = self._ahead and self._ahead[0][1] is iterator
-        batch, self._ahead = self._ahead[0][0] if is_held else next(iterator), []
+        function, batch = self._function_for(watches), self._upcoming(iterator)
+        del self._ahead[0]
 
         def next_batch() -> Nest | None:
-            if not self._ahead and self._batch + 1 < (self._batches or math.inf):
-                self._ahead = [(ahead, iterator) for ahead in itertools.islice(iterator, 1)]
-            return self._ahead[0][0] if self._ahead else None
+            with contextlib.suppress(StopIteration):
+                if self._batch + 1 < (self._batches or math.inf):
+                    return self._upcoming(iterator)
+            return None
 
         for watch in watches:
             watch.before_step(batch, next_batch)
@@ -136,7 +145,12 @@ class Session:
         traced = getattr(self._plain, "watched", None)
         if traced is None or traced.watches != watches:
             around = functools.partial(_with_loss, self._model)
-            function = fitting.another(self._model, self._plain, around)
+            function = fitting.another(
+                self._model,
+                self._plain,
+                around,
+                [x for watch in watches for x in watch.recorder.variables()],
+            )
             traced = self._plain.watched = _Traced(watches, function)
         return traced.function
 
@@ -155,7 +169,7 @@ def _fit_of(model: keras.Model) -> object:
 
 def _with_loss(model: keras.Model, step: Callable[[Nest], Logs], data: Nest) -> tuple[Logs, Nest]:
     """The step's logs, and its own loss: theirs is a mean over the epoch, which one NaN spoils."""
-    given: list[tuple[tf.Tensor, tf.Tensor]] = []
+    given: list[tuple[Array, Array]] = []
     with contextlib.ExitStack() as undo:
         undo.callback(_given.reset, _given.set(given))
         for metric in model.metrics:
@@ -167,17 +181,17 @@ def _with_loss(model: keras.Model, step: Callable[[Nest], Logs], data: Nest) -> 
         logs = step(data)
         if not (usable := [pair for pair in given if backend.is_usable(pair[0])]):
             reported = logs.get("loss") if isinstance(logs, dict) else None
-            return logs, None if reported is None else tf.reduce_mean(tf.cast(reported, tf.float32))
+            return logs, None if reported is None else ops.mean(ops.cast(reported, "float32"))
         loss, count = usable[0]
         if backend.replica_count() == 1:
-            return logs, tf.where(count > 0, loss, math.nan)
-        sums = tf.stack([tf.where(count > 0, loss * count, 0), count])
-        sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+            return logs, ops.where(count > 0, loss, math.nan)
+        sums = ops.stack([ops.where(count > 0, loss * count, 0), count])
+        sums = backend.sum_over_replicas(sums)
         return logs, sums[0] / sums[1]
 
 
 def _noting(update: Callable[..., object], values: Nest, sample_weight: Nest = None) -> object:
     if (given := _given.get()) is not None:
-        count = tf.reduce_sum(tf.cast(1 if sample_weight is None else sample_weight, tf.float32))
-        given.append((tf.reduce_mean(tf.cast(values, tf.float32)), count))
+        count = ops.sum(ops.cast(1 if sample_weight is None else sample_weight, "float32"))
+        given.append((ops.mean(ops.cast(values, "float32")), count))
     return update(values, sample_weight)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tfgradkit._types import Nest
+from tfgradkit.backends import backend
 from tfgradkit.stats.recorder import Event
 
 SPIKE_RATIO = 8.0
@@ -143,32 +143,15 @@ def _suspect(calls: Sequence[Call]) -> Call:
     return max(calls, key=lambda x: 0 if x.loss is None else np.inf if np.isnan(x.loss) else x.loss)
 
 
-def whole(data: Nest) -> Nest:
-    """A batch with the replicas' shares joined again."""
-
-    def joined(leaf: object) -> object:
-        if not isinstance(leaf, tf.distribute.DistributedValues):
-            return leaf
-        shares = list(leaf.values)
-        if isinstance(shares[0], tf.SparseTensor):
-            return tf.sparse.concat(0, shares)
-        try:
-            return tf.concat(shares, 0)
-        except tf.errors.InvalidArgumentError:  # Each replica has padded its own.
-            return shares
-
-    return tf.nest.map_structure(joined, data)
-
-
 def _sizes(data: Nest) -> list[tuple[str, np.ndarray]]:
     """For each array of floats: the part that it is in, and each example's largest magnitude."""
-    data = whole(data)
+    data = backend.joined(data)
     parts = data if isinstance(data, tuple) and len(data) <= len(_PARTS) else [data]
     return [
-        (name, np.abs(x.numpy().astype(np.float64)).reshape(len(x), -1).max(1))
+        (name, np.abs(backend.to_numpy(x).astype(np.float64)).reshape(len(x), -1).max(1))
         for name, part in zip(_PARTS, parts)
-        for x in tf.nest.flatten(part)
-        if isinstance(x, tf.Tensor) and x.dtype.is_floating and x.shape.rank and 0 not in x.shape
+        for x in backend.nest.flatten(part)
+        if hasattr(x, "__array__") and "float" in x.dtype.name and len(x.shape) and 0 not in x.shape
     ]
 
 

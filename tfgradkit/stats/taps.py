@@ -10,6 +10,7 @@ import keras
 from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import gradients
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.guard import Observer, unguarded
 from tfgradkit.optimizers import GradientMixin
@@ -40,7 +41,7 @@ class Probe:
         rate: float | Array = 0.0,
     ) -> None:
         with self.plan.arithmetic.on(self.plan.device):
-            gradient = backend.pack(self.plan, backend.by_position(self.plan, grads, variables))
+            gradient = gradients.pack(self.plan, gradients.by_position(self.plan, grads, variables))
             self._observer.observe(unguarded(gradient, step, rate))
 
 
@@ -68,7 +69,7 @@ class _StockTap:
     def _bind(self) -> None:
         for observer, probe in self._probes.items():
             self._probes[observer] = probe or Probe(
-                backend.describe(_keras.weights_of(self._optimizer)), observer
+                gradients.describe(_keras.weights_of(self._optimizer)), observer
             )
 
     def _observe(self, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
@@ -80,7 +81,7 @@ def tap(optimizer: keras.optimizers.Optimizer, observer: Observer) -> Callable[[
     """Shows `observer` each update of an innermost optimizer. Returns what undoes that."""
     if isinstance(optimizer, GradientMixin):
         return optimizer.add_observer(observer)
-    replicas = _keras.strategy_of(optimizer).num_replicas_in_sync
+    replicas = backend.replicas_of(optimizer)
     if optimizer.gradient_accumulation_steps or replicas > 1:
         require_twin(
             optimizer,

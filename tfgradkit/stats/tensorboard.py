@@ -1,12 +1,12 @@
-"""Writing to TensorBoard. `tf.summary.scalar` and its kin would need the tensorboard package."""
+"""What goes to TensorBoard."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import tensorflow as tf
 
+from tfgradkit.backends import backend
 from tfgradkit.stats.history import History
 from tfgradkit.stats.recorder import ABSENT, Event
 
@@ -18,7 +18,7 @@ class Board:
 
     def __init__(
         self,
-        writer: tf.summary.SummaryWriter,
+        writer: backend.SummaryWriter,
         prefix: str,
         every: int,
         keys: Collection[str] | None,
@@ -69,9 +69,6 @@ class Board:
         self._histograms_due = (step // self._every + 1) * self._every
 
     def _write(self, plugin: str, values: Mapping[str, object], step: int) -> None:
-        metadata = tf.compat.v1.SummaryMetadata()
-        metadata.plugin_data.plugin_name = plugin
-        with self._writer.as_default():
-            for tag, value in values.items():
-                tensor = tf.cast(np.asarray(value, np.float64), tf.float32)
-                tf.summary.write(self._prefix + tag, tensor, step, metadata)
+        with np.errstate(over="ignore"):
+            tagged = {self._prefix + tag: np.asarray(x, np.float32) for tag, x in values.items()}
+        self._writer.write(plugin, tagged, step)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
 from tfgradkit._types import Array, Grad, Nest, Variable
@@ -43,8 +43,8 @@ class Reading:
         return self._logs()[self._key]
 
     # Keras asks of each log value whether it is a tensor, which is slow to answer with no.
-    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        return tf.constant(float(self), dtype)
+    def __tf_tensor__(self, dtype: str | None = None, name: str | None = None) -> Array:
+        return ops.convert_to_tensor(float(self), dtype)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(float(self), dtype)
@@ -120,7 +120,7 @@ class Watch:
             with contextlib.ExitStack() as undo:
                 undo.callback(taps.tap(self.optimizer, self.recorder))
                 if self._scaled and not isinstance(self.setup.outer, LossScaleOptimizer):
-                    undo.callback(_keras.on_stock_scaler_skip(self.setup.outer, self._dropped))
+                    undo.callback(backend.on_stock_scaler(self.setup.outer, self._dropped))
                 self._taps = undo.pop_all()
 
     def detach(self) -> None:
@@ -129,7 +129,7 @@ class Watch:
             self._taps = None
 
     def _dropped(self, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
-        step = backend.first_copy(_keras.step_counter(self.optimizer)).value()
+        step = backend.read(backend.first_copy(_keras.step_counter(self.optimizer)))
         self.recorder.observe_dropped(grads, variables, step, self.optimizer.learning_rate)
 
     # Around each step
@@ -148,11 +148,16 @@ class Watch:
     def after_step(self, call: Call) -> None:
         if self.recorder.plan is None or not self.recorder.has_gradient:
             return
-        self._calls, self._tally = self._calls + 1, backend.read(self.recorder.tally)
+        self._calls, self._tally = (
+            self._calls + 1,
+            backend.copied(backend.read(self.recorder.tally)),
+        )
         probed = self._finish_probe() if self._finish_probe else None
         self._pending.append(_Pending(call, self._tally, probed))
         if len(self._pending) == 1:
-            self._drain_at = min(STEPS_PER_DRAIN, _MOST_BYTES_HELD // _bytes(call.data))
+            self._drain_at = min(
+                STEPS_PER_DRAIN, _MOST_BYTES_HELD // (1 + backend.bytes_of(call.data))
+            )
         if self.history is None or len(self._pending) >= self._drain_at:
             self.drain()
         if self._before is not None:
@@ -226,7 +231,7 @@ class Watch:
         for call, tally, probed in pending:
             loss = None if call.loss is None else float(np.asarray(call.loss))
             self._window.append(call._replace(loss=loss))
-            made = Tally(*tally.numpy()).events
+            made = Tally(*backend.to_numpy(tally)).events
             while events and events[0].tally.events <= made:
                 self._add(events.popleft(), probed)
             del self._window[: -self._calls_per_update()]
@@ -269,7 +274,7 @@ class Watch:
 
         def logs() -> dict[str, float]:
             if not fetched:
-                fetched.update(Tally(*tally.numpy().tolist()).logs())
+                fetched.update(Tally(*backend.to_numpy(tally).tolist()).logs())
             return fetched
 
         def noise() -> dict[str, float]:
@@ -286,14 +291,4 @@ def _global_limit(optimizer: keras.Optimizer) -> float | None:
 
 
 def _rows(model: keras.Model, batch: Nest) -> int:
-    shares = model.distribute_strategy.experimental_local_results(batch)
-    return sum(map(batches.rows, shares))
-
-
-def _bytes(batch: Nest) -> int:
-    leaves = tf.nest.flatten(batch, expand_composites=True)
-    return 1 + sum(
-        x.shape.num_elements() * x.dtype.size
-        for x in leaves
-        if isinstance(x, tf.Tensor) and x.dtype.is_numeric
-    )
+    return sum(map(batches.rows, backend.shares(model, batch)))

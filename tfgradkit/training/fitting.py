@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 
 from tfgradkit import _keras
 from tfgradkit._keras import Logs
-from tfgradkit._types import Nest
+from tfgradkit._types import Nest, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import snapshots
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import path_of
 from tfgradkit.optimizers import LossScaleOptimizer, loss_scale, settings
@@ -22,7 +22,6 @@ from tfgradkit.optimizers.mixin import GradientMixin, parts_of
 from tfgradkit.training import state
 from tfgradkit.training.train_step import TrainStep
 
-TrainFunction = Callable[[Iterator[Nest]], Logs]
 Around = Callable[[Callable[[Nest], Logs], Nest], Nest]
 
 _STEPS_PER_CHECK = 32  # A check makes the host wait for the device.
@@ -34,7 +33,9 @@ def _make_train_function(make: Callable[..., object], model: keras.Model, force:
     """Leaves alone a model whose step is Keras's own and whose optimizer is a stock one."""
     is_new = force or model.train_function is None
     result = make(model, force)
-    if is_new and (_twins_held_by(model) or not _keras.has_stock_step(model)):
+    # Where a step is given all its state, it has no twin that the model does not hold.
+    may_hide_twins = not (_keras.has_stock_step(model) or backend.threads_state)
+    if is_new and (_twins_held_by(model) or may_hide_twins):
         model.train_function = GuardedFunction(model, _Family(make, model.train_step))
         if isinstance(getattr(model, "optimizer", None), LossScaleOptimizer):
             _keras.save_with_compiled_optimizer(model)
@@ -45,22 +46,27 @@ def install() -> None:
     _keras.wrap_make_train_function(_make_train_function)
 
 
-def another(model: keras.Model, function: TrainFunction, around: Around) -> Callable[..., Nest]:
-    """One like the model's train `function`, whose step is `around(step, data)`."""
+def another(
+    model: keras.Model, function: object, around: Around, extras: Sequence[Variable]
+) -> Callable[[Iterator[Nest]], Nest]:
+    """Like the model's train `function`, for one batch. Its step is `around(step, data)`.
+
+    `extras` are variables that it is known to use beside the model's.
+    """
     if isinstance(function, GuardedFunction):
-        return GuardedFunction(model, function.family, around)
-    step = functools.partial(around, model.train_step)
-    return _keras.made_aside(model, step, type(model).make_train_function)
+        return GuardedFunction(model, function.family, around, extras).run
+    step = functools.partial(around, backend.as_stateful(model, model.train_step))
+    return backend.train_function(model, step, type(model).make_train_function, extras, True)
 
 
 def is_one_batch(iterator: Iterator[Nest]) -> bool:
     """Whether the caller is `train_on_batch`, and not `fit`."""
-    return isinstance(iterator, types.GeneratorType)
+    return ".train_on_batch." in getattr(iterator, "__qualname__", "")
 
 
 def _twins_held_by(model: keras.Model) -> list[GradientMixin]:
     """A train step's own `tf.function` is traced once, so not every twin can be seen at work."""
-    held = [model.optimizer] if _keras.has_stock_step(model) else backend.leaves(vars(model))
+    held = [model.optimizer] if _keras.has_stock_step(model) else snapshots.leaves(vars(model))
     rules = [
         x for each in held if isinstance(each, keras.Optimizer) for x in loss_scale.rules(each)
     ]
@@ -72,22 +78,31 @@ class _Family:
     """What the functions for one `compile` share."""
 
     make: Callable[..., object]
-    step: Callable[[Nest], Logs]
+    step: Callable[..., Nest]
     twins: dict[int, GradientMixin] = dataclasses.field(default_factory=dict)
     graphs: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     trials_left: int = _MOST_TRIALS
 
 
 class GuardedFunction:
-    def __init__(self, model: keras.Model, family: _Family, around: Around | None = None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        family: _Family,
+        around: Around | None = None,
+        extras: Sequence[Variable] = (),
+    ) -> None:
         self._model, self.family, self._alarm, self._around = model, family, _Alarm(), around
+        self._extras = [*extras, *self._alarm.variables]
         family.twins.update({id(twin): twin for twin in _twins_held_by(model)})
         self._unchecked_steps = self._retraces_in_a_row = 0
         self._renew()
 
     def _renew(self) -> None:
         step = functools.partial(self._around, self._step) if self._around else self._step
-        self._function = _keras.made_aside(self._model, step, self.family.make)
+        self._function = backend.train_function(
+            self._model, step, self.family.make, self._extras, bool(self._around)
+        )
         self._seed_offset: int | None = None
         self._traced_with: settings.Settings | None = None
         self._has_traced = self._just_traced = False
@@ -99,7 +114,7 @@ class GuardedFunction:
             self._seed_offset = next(self.family.graphs)
         backend.shift_graph_seed(self._seed_offset)
         with state.begun(self._model) as (guard, applied):
-            logs = self.family.step(data)
+            logs = backend.as_stateful(self._model, self.family.step)(data)
             twins.update({id(twin): twin for twin in applied})
             if twins:
                 guard.settle()
@@ -110,7 +125,10 @@ class GuardedFunction:
             self._has_traced = self._just_traced = True
         return logs
 
-    def __call__(self, iterator: Iterator[Nest]) -> Logs:
+    def __call__(self, *args: Nest) -> Nest:
+        return backend.call_train_function(self._model, self.run, *args)
+
+    def run(self, iterator: Iterator[Nest]) -> Logs:
         model, twins = self._model, self.family.twins
         batches = self._after_trial(iterator)
         self._follow_settings()
@@ -134,7 +152,8 @@ class GuardedFunction:
         if not family.trials_left:  # Keras 3.10 would trace again for another kind of iterator.
             return iterator if self._model.steps_per_execution > 1 else iter([next(iterator)])
         batch = next(iterator)
-        is_settled = step.try_out(backend.first_replicas_batch(self._model, batch))
+        first = batch if self._around else backend.batches_in(self._model, batch)[0]
+        is_settled = step.try_out(backend.shares(self._model, first)[0])
         family.trials_left = 0 if is_settled else family.trials_left - 1
         return itertools.chain([batch], iterator)
 
@@ -180,7 +199,8 @@ class _Alarm:
     """Tells the host, once, that the first replica's moving statistics had to be put back."""
 
     def __init__(self) -> None:
-        self._variable: keras.Variable | None = None
+        # Otherwise it waits for a step to show the device.
+        self.variables = [backend.new_variable("alarm", "bool")] if backend.threads_state else []
         self._silenced = False
         self.paths: list[str] = []
 
@@ -188,13 +208,15 @@ class _Alarm:
         if not (held := guard.snapshot.held) or not backend.is_first_replica():
             return
         self.paths = [path_of(x.variable) for x in held]
-        if self._variable is None:
-            device = held[0].copy.device
-            self._variable = backend.eagerly(lambda: backend.new_variable("alarm", "bool"), device)
-        backend.assign(self._variable, backend.read(self._variable) | guard.spoiled)
+        if not self.variables:
+            device = backend.form_of(held[0].copy)[2]
+            self.variables = [
+                backend.eagerly(lambda: backend.new_variable("alarm", "bool"), device)
+            ]
+        backend.assign(self.variables[0], backend.read(self.variables[0]) | guard.spoiled)
 
     def has_gone_off(self) -> bool:
-        if self._silenced or self._variable is None:
+        if self._silenced or not self.paths:
             return False
-        self._silenced = bool(backend.peek(self._variable))
+        self._silenced = bool(backend.peek(self.variables[0]))
         return self._silenced

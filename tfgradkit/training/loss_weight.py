@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit._types import Nest
+from tfgradkit._types import Array, Nest
+from tfgradkit.backends import backend
 
 
 @dataclasses.dataclass
@@ -17,16 +19,21 @@ class Term:
     """One output's loss."""
 
     name: str
-    value: tf.Tensor
+    value: Array
     loss_weight: float
-    divisor: tf.Tensor | None  # `None` for a sum.
+    divisor: Array | None  # `None` for a sum.
     depends_on: tuple[int, ...]  # The masks and sample weights that the divisor counts.
     objection: str | None  # Why its pieces cannot be combined.
 
 
+def as_wide(value: float | Array) -> Array:
+    """In the dtype of counts and summed losses."""
+    return backend.exactly_as(value, backend.held_dtype("float64"))
+
+
 def losses(
     model: keras.Model, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest
-) -> tuple[list[Term], tf.Tensor]:
+) -> tuple[list[Term], Array]:
     """Each output's loss, and the total as Keras's train step has it."""
     terms: list[Term] = []
     with _keras.losses_wrapped(model, functools.partial(_measure, terms)):
@@ -39,12 +46,12 @@ def _measure(
     loss_weight: float | None,
     y_true: Nest,
     y_pred: Nest,
-    sample_weight: tf.Tensor | None,
-) -> tf.Tensor:
+    sample_weight: Array | None,
+) -> Array:
     """Computes `loss` as Keras does, and adds what it divided by to `terms`."""
     per_element, call = [], loss.call
 
-    def recording(*args: Nest) -> tf.Tensor:
+    def recording(*args: Nest) -> Array:
         per_element.append(call(*args))
         return per_element[-1]
 
@@ -52,14 +59,14 @@ def _measure(
         value = loss(y_true, y_pred, sample_weight)
     term = Term(
         loss.name,
-        tf.cast(value, keras.config.floatx()),
+        ops.cast(value, keras.config.floatx()),
         1.0 if loss_weight is None else loss_weight,
         None,
         (),
         None,
     )
     terms.append(term)
-    if not per_element or per_element[0].shape.rank == 0:
+    if not per_element or per_element[0].shape == ():
         term.objection = f"the loss {loss.name!r} gives one number for a batch, not one per example"
     elif loss.reduction in (None, "none"):
         term.objection = f"the loss {loss.name!r} has no reduction"
@@ -71,23 +78,19 @@ def _measure(
     return value
 
 
-def _divisor(
-    reduction: str, values: tf.Tensor, masks: list[tf.Tensor], weights: tf.Tensor | None
-) -> tf.Tensor:
-    size = tf.cast(tf.size(values, tf.int64), tf.float64)
-    counted = [tf.cast(x, tf.float64) for x in (*masks, weights) if x is not None]
+def _divisor(reduction: str, values: Array, masks: list[Array], weights: Array | None) -> Array:
+    size = as_wide(ops.size(values))
+    counted = [as_wide(x) for x in (*masks, weights) if x is not None]
     if not counted:
         return size
     # Keras lines up tensors whose ranks differ by a last axis of 1.
-    rank = max(x.shape.rank for x in counted)
+    rank = max(len(x.shape) for x in counted)
     product = functools.reduce(
-        tf.multiply, [x if x.shape.rank == rank else x[..., None] for x in counted]
+        operator.mul, [x if len(x.shape) == rank else x[..., None] for x in counted]
     )
     if reduction == "mean_with_sample_weight":
-        return tf.reduce_sum(product)
-    return tf.math.divide_no_nan(
-        tf.reduce_sum(product) * size, tf.cast(tf.size(product), tf.float64)
-    )
+        return ops.sum(product)
+    return ops.divide_no_nan(ops.sum(product) * size, as_wide(ops.size(product)))
 
 
 def is_sum(terms: list[Term]) -> bool:
@@ -113,8 +116,8 @@ def objection(model: keras.Model, terms: list[Term], added_losses: int) -> str |
     return None
 
 
-def weight(terms: list[Term], rows: int | tf.Tensor) -> tf.Tensor:
+def weight(terms: list[Term], rows: int | Array) -> Array:
     """The weight of a slice of `rows` examples, if its losses are means."""
     if terms and terms[0].divisor is not None and (len(terms) == 1 or terms[0].depends_on):
         return terms[0].divisor
-    return tf.cast(rows, tf.float64)
+    return as_wide(rows)

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfgradkit import _keras
-from tfgradkit._types import Nest
+from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
-from tfgradkit.training import batches
+from tfgradkit.bridge import slices
+from tfgradkit.training import batches, loss_weight
 
 _MOST_VALUES = 2**25  # In the gradients of one default batch.
 
@@ -51,14 +51,16 @@ def example_norms(
     data = batches.in_order(x, y, sample_weight)
     if (first := next(data, None)) is None:
         return np.zeros(0)
-    _keras.build_without_optimizer(model, first)
+    batches.build_without_optimizer(model, first)
     values = sum(np.prod(weight.shape) for weight in model.trainable_weights)
     most = batch_size or int(np.clip(_MOST_VALUES // max(values, 1), 1, 256))
     # Two parts at a time keep the cores busy through the many small operations.
     threads = min(2, most)
-    size = max(1, min(most // threads, backend.scan.length(first, allow_empty=True)))
+    size = max(1, min(most // threads, slices.length(first, allow_empty=True)))
     has_loop = any(isinstance(x, keras.layers.RNN) for x in _keras.all_layers(model))
-    function = backend.per_example.mapped(_squared_norm_for(model), model.jit_compile, not has_loop)
+    function = backend.per_example.mapped(
+        _squared_norm_for(model), model.variables, model.jit_compile, not has_loop
+    )
     of_part = functools.partial(_padded, function, size)
     squares: list[np.ndarray] = []
     with backend.seeds_kept(), ThreadPoolExecutor(threads) as pool:
@@ -70,28 +72,28 @@ def example_norms(
     return np.where(np.isfinite(joined), joined, np.nan)
 
 
-def _squared_norm_for(model: keras.Model) -> Callable[[Nest], tf.Tensor]:
+def _squared_norm_for(model: keras.Model) -> Callable[[Nest], Array]:
     weights = model.trainable_weights
     if not weights:
         raise ValueError("The model has no trainable weights, so no gradient. Unfreeze some.")
 
-    def squared_norm(example: Nest) -> tf.Tensor:
+    def squared_norm(example: Nest) -> Array:
         x, y, sample_weight = example
-        with tf.GradientTape() as tape:
-            # The scope drops assignments. In it, Keras regularizes only the weights that it maps.
-            mapping = [(w, tf.convert_to_tensor(w)) for w in weights if w.regularizer is not None]
-            with keras.StatelessScope(mapping, collect_losses=True):
+
+        def loss() -> tuple[Array, None]:
+            with backend.unassigned(weights):
                 y_pred = _keras.forward(model, x, training=False)
-                loss = _keras.total_loss(model, x, y, y_pred, sample_weight, training=False)
-        grads = [grad for grad in tape.gradient(loss, weights) if grad is not None]
-        return sum(map(backend.per_example.squared_norm, grads), tf.constant(0, tf.float64))
+                return _keras.total_loss(model, x, y, y_pred, sample_weight, training=False), None
+
+        grads = [grad for grad in backend.gradient(loss, weights)[0] if grad is not None]
+        return sum(map(backend.per_example.squared_norm, grads), loss_weight.as_wide(0))
 
     return squared_norm
 
 
-def _padded(function: Callable[[Nest], tf.Tensor], size: int, part: Nest) -> np.ndarray:
+def _padded(function: Callable[[Nest], Array], size: int, part: Nest) -> np.ndarray:
     """A short part is filled up with its last example, to spare a trace for its size."""
-    rows = backend.scan.length(part)
+    rows = slices.length(part)
     if rows < size:
-        part = backend.scan.take(part, np.minimum(np.arange(size), rows - 1))
-    return function(part).numpy()[:rows]
+        part = slices.take(part, np.minimum(np.arange(size), rows - 1))
+    return backend.to_numpy(function(part)).astype(np.float64)[:rows]

@@ -15,6 +15,8 @@ from tfgradkit import _keras
 from tfgradkit._keras import Logs
 from tfgradkit._types import Nest
 from tfgradkit.backends import backend
+from tfgradkit.bridge import snapshots
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core import checks, figures
 from tfgradkit.optimizers import GradientMixin, loss_scale
 from tfgradkit.training import batches
@@ -86,10 +88,14 @@ def find_learning_rate(
         checks.number("high", high, above=low),
         checks.integer("steps", steps, at_least=10, at_most=100_000),
     )
-    _keras.build_without_optimizer(model, _first_batch(x, y))
+    batches.build_without_optimizer(model, _first_batch(x, y))
     with backend.seeds_kept():
-        variables = [*backend.variables_of(model), *model.metrics_variables, *_keras.global_seeds()]
-        start, optimizer = backend.Snapshot(variables), _like(model, low)
+        variables = [
+            *snapshots.variables_of(model),
+            *model.metrics_variables,
+            *_keras.global_seeds(),
+        ]
+        start, optimizer = Snapshot(variables, lasting=True), _like(model, low)
         with tqdm(total=len(rates), desc="Trying rates", unit="step", leave=False) as bar:
             sweep = _Sweep(rates, loss_scale.rules(optimizer)[0], bar)
             try:

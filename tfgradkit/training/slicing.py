@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tfgradkit._types import Nest
+from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
+from tfgradkit.bridge import slices
 from tfgradkit.core import checks
-
-scan = backend.scan
 
 
 def sliced(
@@ -24,8 +23,8 @@ def sliced(
     """Returns `fn`, run on slices of its positional arguments, with one slice alive at a time.
 
     Arrays, tensors and nests of them are cut along axis 0; keyword arguments are passed whole.
-    `fn` may be a NumPy or a TensorFlow function, and may return a nest of losses, gradients,
-    sparse gradients and `None`s. Put the gradient tape inside it: one outside would keep every
+    `fn` may be a NumPy, TensorFlow or JAX function, and may return a nest of losses, gradients,
+    sparse gradients and `None`s. Take the gradient inside it: a tape outside would keep every
     slice alive.
 
     Args:
@@ -52,34 +51,34 @@ def sliced(
     )
     checks.choice("reduce", reduce, ("mean", "sum", "concat"))
 
-    @tf.autograph.experimental.do_not_convert
+    @backend.unconverted
     def run(function: Callable[..., Nest], args: Nest, kwargs: dict[str, object]) -> Nest:
-        rows = scan.length(args)
+        rows = slices.length(args)
         size = count if by_size else (rows + count - 1) // count
-        dtypes: dict[int, tf.DType | np.dtype] = {}
+        dtypes: dict[int, np.dtype] = {}
 
-        def step(part: Nest, part_rows: int | tf.Tensor) -> Nest:
+        def step(part: Nest, part_rows: int | Array) -> Nest:
             results = function(*part, **kwargs)
             if reduce != "concat":
-                leaves = enumerate(tf.nest.flatten(results))
+                leaves = enumerate(backend.nest.flatten(results))
                 dtypes.update({i: leaf.dtype for i, leaf in leaves if _is_16_bit(leaf)})
                 share = part_rows / rows if reduce == "mean" else None
-                results = scan.map_numbers(lambda x: _summand(x, share), results)
+                results = slices.map_numbers(lambda x: _summand(x, share), results)
             return results
 
-        if not tf.executing_eagerly():
-            args = tf.nest.map_structure(
-                lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, args
+        if not backend.is_eager():
+            args = backend.nest.map_structure(
+                lambda x: ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, args
             )
-        total = scan.scan(step, args, rows, size, concat=reduce == "concat")
-        leaves = tf.nest.flatten(total)
+        total = slices.scan(step, args, rows, size, concat=reduce == "concat")
+        leaves = backend.nest.flatten(total)
         for index, dtype in dtypes.items():
             leaves[index] = (
-                tf.cast(leaves[index], dtype)
-                if tf.is_tensor(leaves[index])
+                ops.cast(leaves[index], dtype)
+                if ops.is_tensor(leaves[index])
                 else leaves[index].astype(dtype)
             )
-        return tf.nest.pack_sequence_as(total, leaves)
+        return backend.nest.pack_sequence_as(total, leaves)
 
     def wrapper(*args: Nest, **kwargs: object) -> Nest:
         return run(backend.with_callers_autograph(fn), args, kwargs)
@@ -91,9 +90,13 @@ def _is_16_bit(value: object) -> bool:
     return getattr(getattr(value, "dtype", None), "name", "") in ("float16", "bfloat16")
 
 
-def _summand(value: tf.Tensor, share: float | tf.Tensor | None) -> tf.Tensor:
+def _summand(value: Array, share: float | Array | None) -> Array:
     if share is not None:
-        return scan.weighted(value, share)
+        return slices.weighted(value, share)
     if getattr(getattr(value, "dtype", None), "name", "") == "bool":
-        return tf.cast(value, tf.int64) if tf.is_tensor(value) else value.astype(np.int64)
-    return scan.weighted(value, 1.0) if _is_16_bit(value) else value
+        return (
+            ops.cast(value, backend.held_dtype("int64"))
+            if ops.is_tensor(value)
+            else value.astype(np.int64)
+        )
+    return slices.weighted(value, 1.0) if _is_16_bit(value) else value

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import keras
-import tensorflow as tf
 
-from tfgradkit._types import Array, Variable
+from tfgradkit._types import MODULES, VARIABLES, Array, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import snapshots
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.optimizers import calls
 
-Owner: TypeAlias = keras.Layer | tf.Module | keras.Variable | tf.Variable
+Owner = object  # A layer, a `tf.Module` or a variable.
 
 
 class StateGuard:
@@ -23,12 +23,12 @@ class StateGuard:
     def __init__(self, owners: tuple[Owner, ...]) -> None:
         self._owners = owners
         self.statistics = self._find()
-        self.snapshot = backend.Snapshot(self.statistics)
+        self.snapshot = Snapshot(self.statistics)
         self.spoiled: Array | None = None  # Known once it is settled.
         self.missed_some = False  # Whether the step has made statistics of its own.
 
     def _find(self) -> list[Variable]:
-        return list(filter(backend.is_statistic, backend.variables_of(*self._owners)))
+        return list(filter(backend.is_statistic, snapshots.variables_of(*self._owners)))
 
     def settle(self, rejected: Array | None = None) -> None:
         """Puts them all back if any is no longer finite, or if the batch is `rejected`."""
@@ -70,7 +70,8 @@ def guard_state(*models: Owner) -> Iterator[None]:
     """Undoes a step's changes to moving statistics, if it leaves any of them NaN or infinite.
 
     `fit` does this by itself. In a loop of your own, put it around the forward pass and the update.
-    It works eagerly, in a `tf.function`, under XLA and in each replica.
+    It works eagerly, in a `tf.function`, under XLA and in each replica. In a JAX function, put it
+    inside a `keras.StatelessScope`.
 
     Args:
         models: Keras models or layers, `tf.Module`s, or single variables.
@@ -82,7 +83,9 @@ def guard_state(*models: Owner) -> Iterator[None]:
         >>> layer.moving_variance.numpy().tolist()
         [1.0]
     """
-    if not models or not all(isinstance(model, Owner) for model in models):
+    if not models or not all(
+        isinstance(model, (keras.Layer, *MODULES, *VARIABLES)) for model in models
+    ):
         raise ValueError(
             f"`gk.guard_state` takes one or more models, layers or variables. Received: {models!r}"
         )

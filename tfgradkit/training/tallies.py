@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit._types import Nest
+from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
+from tfgradkit.bridge import slices
+from tfgradkit.bridge.snapshots import Snapshot
+from tfgradkit.training.loss_weight import as_wide
 
 
 class Tallies:
@@ -18,31 +21,30 @@ class Tallies:
 
     def __init__(self, model: keras.Model) -> None:
         self._trackers = [_keras.loss_tracker(model), *_keras.output_loss_trackers(model)]
-        self._of_outputs = backend.Snapshot(
-            x for each in self._trackers[1:] for x in each.variables
-        )
-        self._all = backend.Snapshot(model.metrics_variables)
+        self._of_outputs = Snapshot(x for each in self._trackers[1:] for x in each.variables)
+        self._all = Snapshot(model.metrics_variables)
 
-    def record(self, losses: tf.Tensor, weight: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    def record(self, losses: Array, weight: Array, first: Array) -> Array:
         """Takes each loss times `weight`. Returns whether they are finite on every replica."""
-        rows = tf.cast(backend.scan.length(first, allow_empty=True), tf.float64)
-        totals = tf.concat([tf.stack([weight, rows]), losses], 0)
-        if backend.replica_count() > 1:
-            totals = tf.distribute.get_replica_context().all_reduce("SUM", totals)
-        weight, all_rows, *sums = tf.unstack(totals)
-        finite = tf.reduce_all(tf.math.is_finite(totals))
+        rows = as_wide(slices.length(first, allow_empty=True))
+        totals = backend.sum_over_replicas(ops.concatenate([ops.stack([weight, rows]), losses]))
+        weight, all_rows, *sums = ops.unstack(totals)
+        finite = ops.all(ops.isfinite(totals))
         self._all.restore(~finite)
         self._of_outputs.restore()  # Keras has counted each slice's.
 
         # A count of NaN marks an epoch that has had bad batches only. Resetting clears it.
-        (seen,) = backend.copies_here(self._trackers[0].count)
-        seen.assign(tf.where(seen > 0, seen, tf.cast(tf.where(finite, 0.0, math.nan), seen.dtype)))
+        (counter,) = backend.copies_here(self._trackers[0].count)
+        seen = backend.read(counter)
+        backend.assign(
+            counter, ops.where((seen > 0) | finite, ops.where(seen > 0, seen, 0), math.nan)
+        )
         for tracker, loss in zip(self._trackers, sums):
             # Keras weights an output's loss by the batch size only where a trace knows it.
             is_total = tracker is self._trackers[0]
             count = all_rows / backend.replica_count() if is_total else first.shape[0] or 1
-            mean = tf.where(finite, tf.math.divide_no_nan(loss, weight), 0)
-            tracker.update_state(mean, sample_weight=tf.cast(finite, tf.float64) * count)
+            mean = ops.where(finite, ops.divide_no_nan(loss, weight), 0)
+            tracker.update_state(mean, sample_weight=as_wide(finite) * count)
         return finite
 
 
@@ -50,14 +52,14 @@ def results(model: keras.Model, of_keras: Callable[[], Nest]) -> Nest:
     """A mean over no batch reads 0 in Keras, which a checkpoint would take for the best so far."""
     if not model.compiled:
         return of_keras()
-    unknown = tf.math.is_nan(_keras.loss_tracker(model).count)
+    unknown = ops.isnan(_keras.loss_tracker(model).count)
 
-    def masked(value: Nest) -> tf.Tensor:
-        value = tf.convert_to_tensor(value)
-        if not value.dtype.is_floating:
+    def masked(value: Nest) -> Array:
+        value = ops.convert_to_tensor(value)
+        if not keras.backend.is_float_dtype(value.dtype):
             return value
-        return tf.where(unknown, tf.cast(math.nan, value.dtype), value)
+        return ops.where(unknown, backend.exactly_as(math.nan, value.dtype), value)
 
     if backend.is_eager() and not unknown:
         return of_keras()
-    return tf.nest.map_structure(masked, of_keras())
+    return backend.nest.map_structure(masked, of_keras())

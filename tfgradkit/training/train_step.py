@@ -6,26 +6,27 @@ import functools
 from typing import NamedTuple
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit._types import Grad, Nest, Variable
+from tfgradkit._types import Array, Grad, Nest, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import slices, snapshots
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core.checks import listed
 from tfgradkit.optimizers import calls
 from tfgradkit.optimizers.loss_scale import require_twin
 from tfgradkit.training import batches, loss_weight, state, trial
+from tfgradkit.training.loss_weight import as_wide
 from tfgradkit.training.tallies import Tallies
-
-scan = backend.scan
 
 
 class Sums(NamedTuple):
     """What the slices add up. `losses` are the total and each output's, times `weight`."""
 
     grads: list[Grad]
-    losses: tf.Tensor
-    weight: tf.Tensor
+    losses: Array
+    weight: Array
 
 
 def rule_of(model: keras.Model) -> keras.Optimizer:
@@ -50,24 +51,24 @@ class TrainStep:
 
     def splits(self) -> bool:
         rule = rule_of(self._model)
-        replicas = _keras.strategy_of(rule).num_replicas_in_sync
+        replicas = backend.replicas_of(rule)
         return bool(self.micro_batch_size or rule.gradient_accumulation_steps or replicas > 1)
 
     def try_out(self, data: Nest) -> bool:
         """Refuses a model whose pieces do not add up. Returns whether `data` could tell."""
         model, size, batch = self._model, self.micro_batch_size, self._unpacked(data)
-        slices = size is not None and scan.length(batch, allow_empty=True) > size
+        cuts = size is not None and slices.length(batch, allow_empty=True) > size
         stateful = [x.name for x in _keras.all_layers(model) if getattr(x, "stateful", False)]
-        if slices and stateful:
+        if cuts and stateful:
             raise _refusal(f"the stateful {listed(stateful)} keeps a state for each example")
         if stateful:  # It takes whole batches only.
             return True
-        if (outcome := trial.run(model, batch, slices)) is None:
+        if (outcome := trial.run(model, batch, cuts)) is None:
             return False
         if outcome.objection:
             raise _refusal(outcome.objection)
         self.rewound = outcome.rewound
-        return slices or size is None
+        return cuts or size is None
 
     def _unpacked(self, data: Nest) -> Nest:
         """Inputs, targets and sample weights as tensors, with the model built for them."""
@@ -75,12 +76,15 @@ class TrainStep:
         _keras.build_for(self._model, batch)
         return batch
 
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, data: Nest) -> dict[str, tf.Tensor]:
+    @backend.unconverted
+    def __call__(self, *args: Nest) -> Nest:
+        return backend.call_step(self._model, self.run, *args)
+
+    def run(self, data: Nest) -> _keras.Logs:
         model, rule, batch = self._model, rule_of(self._model), self._unpacked(data)
         if not model.trainable_weights:
             raise ValueError("The model has no trainable weights. Unfreeze some, then `compile`.")
-        first = next(x for x in tf.nest.flatten(batch[0]) if x is not None)
+        first = next(x for x in backend.nest.flatten(batch[0]) if x is not None)
         with state.joined(model) as guard:
             tallies = Tallies(model)
             sums = self._over_slices(batch, first)
@@ -89,63 +93,66 @@ class TrainStep:
             guard.settle(rejected=~tallies.record(sums.losses, sums.weight, first))
         return model.get_metrics_result()
 
-    def _over_slices(self, batch: Nest, first: tf.Tensor) -> Sums:
+    def _over_slices(self, batch: Nest, first: Array) -> Sums:
         model, size = self._model, self.micro_batch_size
-        rows = scan.length(first if size is None else batch, allow_empty=True)
+        rows = slices.length(first if size is None else batch, allow_empty=True)
         if size is None:
             return self._slice(batch, rows, rows)
-        start = backend.Snapshot(self.rewound)
+        start = Snapshot(self.rewound)
 
-        def weighted_slice(data: Nest, own_rows: int | tf.Tensor) -> Sums:
+        def weighted_slice(data: Nest, own_rows: int | Array) -> Sums:
             start.restore()
             sums = self._slice(data, own_rows, rows)
             times_weight = functools.partial(_times, sums.weight)
-            return sums._replace(grads=scan.map_numbers(times_weight, sums.grads))
+            return sums._replace(grads=slices.map_numbers(times_weight, sums.grads))
 
-        with backend.unaggregated([*backend.variables_of(model), *model.metrics_variables]):
-            sums = scan.scan(weighted_slice, batch, rows, size)
-        share = tf.math.divide_no_nan(tf.ones_like(sums.weight), sums.weight)
-        return sums._replace(grads=scan.map_numbers(lambda g: scan.weighted(g, share), sums.grads))
+        with snapshots.unaggregated([*snapshots.variables_of(model), *model.metrics_variables]):
+            shards = backend.slices.batch_shards()
+            sums = slices.scan(weighted_slice, batch, rows, size * shards, shards=shards)
+        share = ops.divide_no_nan(ops.ones_like(sums.weight), sums.weight)
+        return sums._replace(
+            grads=slices.map_numbers(lambda g: slices.weighted(g, share), sums.grads)
+        )
 
-    def _slice(self, data: Nest, rows: int | tf.Tensor, batch_rows: int | tf.Tensor) -> Sums:
+    def _slice(self, data: Nest, rows: int | Array, batch_rows: int | Array) -> Sums:
         model, (x, y, sample_weight) = self._model, data
-        with tf.GradientTape() as tape:
+
+        def loss() -> tuple[Array, Nest]:
             y_pred = _keras.forward(model, x)
             terms, total = loss_weight.losses(model, x, y, y_pred, sample_weight)
+            added_losses = len(_keras.added_losses(model))
+            if self.splits() and (reason := loss_weight.objection(model, terms, added_losses)):
+                raise _refusal(reason)
             objective, losses, weight = self._as_mean(total, terms, rows, batch_rows)
-            scaled = model.optimizer.scale_loss(objective)
-        added_losses = len(_keras.added_losses(model))
-        if self.splits() and (reason := loss_weight.objection(model, terms, added_losses)):
-            raise _refusal(reason)
-        grads = tape.gradient(scaled, model.trainable_weights)
+            return model.optimizer.scale_loss(objective), (y_pred, losses, weight)
+
+        grads, (y_pred, losses, weight) = backend.gradient(loss, model.trainable_weights)
         model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
-        return Sums(grads, _times(weight, tf.cast(losses, tf.float64)), weight)
+        return Sums(grads, _times(weight, as_wide(losses)), weight)
 
     def _as_mean(
         self,
-        total: tf.Tensor,
+        total: Array,
         terms: list[loss_weight.Term],
-        rows: int | tf.Tensor,
-        batch_rows: int | tf.Tensor,
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        rows: int | Array,
+        batch_rows: int | Array,
+    ) -> tuple[Array, Array, Array]:
         """What to differentiate, what to report, and the weight by which both are averaged."""
         replicas = backend.replica_count()
         if not loss_weight.is_sum(terms):
             # Keras has divided each mean by the number of replicas.
-            losses = [
-                tf.reduce_mean(x) * replicas for x in (total, *(term.value for term in terms))
-            ]
-            return total * replicas, tf.stack(losses), loss_weight.weight(terms, rows)
+            losses = [ops.mean(x) * replicas for x in (total, *(term.value for term in terms))]
+            return total * replicas, ops.stack(losses), loss_weight.weight(terms, rows)
         # A sum over n equal pieces is the mean of n times each. Regularizers count once.
-        weight = tf.cast(tf.maximum(rows, 1) / tf.maximum(batch_rows, 1), tf.float64)
-        pieces = tf.cast(replicas / weight, total.dtype)
-        summed = tf.add_n([term.value * term.loss_weight for term in terms])
+        weight = ops.maximum(as_wide(rows), 1) / ops.maximum(as_wide(batch_rows), 1)
+        pieces = ops.cast(replicas / weight, total.dtype)
+        summed = sum(term.value * term.loss_weight for term in terms)
         reported = summed * pieces + (total - summed) * replicas
         window = rule_of(self._model).gradient_accumulation_steps or 1
         losses = [reported, *(term.value * pieces for term in terms)]
-        return reported + summed * pieces * (window - 1), tf.stack(losses), weight
+        return reported + summed * pieces * (window - 1), ops.stack(losses), weight
 
 
-def _times(weight: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+def _times(weight: Array, value: Array) -> Array:
     """A slice that is all padding adds nothing, even if it gave NaN."""
-    return tf.where(weight != 0, scan.weighted(value, weight), 0)
+    return ops.where(weight != 0, slices.weighted(value, weight), 0)

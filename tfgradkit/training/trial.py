@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tfgradkit import _keras
-from tfgradkit._types import Nest, Variable
+from tfgradkit._types import Array, Nest, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import slices, snapshots
+from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import path_of
 from tfgradkit.training import loss_weight
@@ -30,7 +32,7 @@ class _Inconclusive(Exception):
     """These examples tell nothing, though others may."""
 
 
-def run(model: keras.Model, batch: Nest, slices: bool) -> Outcome | None:
+def run(model: keras.Model, batch: Nest, cuts: bool) -> Outcome | None:
     """`None` if this batch cannot tell. It changes no variable and no random stream."""
     try:
         with backend.seeds_kept():
@@ -38,7 +40,7 @@ def run(model: keras.Model, batch: Nest, slices: bool) -> Outcome | None:
             try:
                 if objection := trial.of_losses():
                     return Outcome(objection)
-                return trial.of_state() if slices else Outcome()
+                return trial.of_state() if cuts else Outcome()
             finally:
                 trial.start.restore()
     except Exception:  # The model may need whole batches. A real fault shows in the step itself.
@@ -48,21 +50,21 @@ def run(model: keras.Model, batch: Nest, slices: bool) -> Outcome | None:
 class _Trial:
     def __init__(self, model: keras.Model, batch: Nest) -> None:
         self._model, self._batch = model, batch
-        self._rows = np.arange(min(_EXAMPLES, int(backend.scan.length(batch))))
+        self._rows = np.arange(min(_EXAMPLES, int(slices.length(batch))))
         if len(self._rows) < 2:
             raise _Inconclusive
         self._pieces = np.array_split(self._rows, max(2, len(self._rows) // 2))
-        self._variables = backend.variables_of(model)
-        variables = [*self._variables, *model.metrics_variables]
-        self.start = backend.eagerly(lambda: backend.Snapshot(variables))
+        self._of_model = snapshots.variables_of(model)
+        variables = [*self._of_model, *model.metrics_variables, *_keras.global_seeds()]
+        self.start = backend.eagerly(lambda: Snapshot(variables))
         dtypes = {layer.compute_dtype for layer in _keras.all_layers(model)}
         self._tolerance = 5e-2 if dtypes & {"float16", "bfloat16"} else 2e-3
 
-    def _forward(self, rows: np.ndarray, training: bool) -> tuple[list, list[tf.Tensor]]:
-        """The compiled losses and the added ones. A new thread has its own global Keras seed."""
+    def _forward(self, rows: np.ndarray, training: bool) -> tuple[list, list[Array]]:
+        """The compiled losses and the added ones."""
 
-        def forward() -> tuple[list[loss_weight.Term], list[tf.Tensor]]:
-            x, y, sample_weight = backend.scan.take(self._batch, rows)
+        def forward() -> tuple[list[loss_weight.Term], list[Array]]:
+            x, y, sample_weight = slices.take(self._batch, rows)
             y_pred = _keras.forward(self._model, x, training)
             terms, _ = loss_weight.losses(self._model, x, y, y_pred, sample_weight)
             return terms, _keras.added_losses(self._model)
@@ -94,7 +96,7 @@ class _Trial:
         terms, added = self._forward(rows, training)
         count = float(loss_weight.weight(terms, len(rows)))
         sums = [float(x.value) * (1 if x.divisor is None else count) for x in terms]
-        return np.array(sums + [float(tf.reduce_sum(x)) * len(rows) for x in added])
+        return np.array(sums + [float(ops.sum(x)) * len(rows) for x in added])
 
     def _not_additive(self, sums: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         whole, again = sums(self._rows), sums(self._rows)
@@ -124,12 +126,12 @@ class _Trial:
 
     def of_state(self) -> Outcome:
         """Slices may pass a variable on, as a sum, or each start from its value, as a counter."""
-        exempt = set(map(id, backend.variables_of(*self._normalizations())))
+        exempt = set(map(id, snapshots.variables_of(*self._normalizations())))
         self.start.restore()
         self._forward(self._rows, True)
         changed = [
             held
-            for held in self.start.changed(self._variables)
+            for held in self.start.changed(self._of_model)
             if id(held.variable) not in exempt and not _keras.is_seed(held.variable)
         ]
         if not changed:
@@ -139,7 +141,10 @@ class _Trial:
             self.start.restore()
             for rows in pieces:
                 self._forward(rows, True)
-            return [np.subtract(x.copy.numpy(), x.before.numpy(), dtype=float) for x in changed]
+            return [
+                np.subtract(backend.peek(x.copy), backend.to_numpy(x.before), dtype=float)
+                for x in changed
+            ]
 
         rewound, inexact = {}, {}
         columns = zip(

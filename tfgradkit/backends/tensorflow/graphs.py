@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 is_eager: Callable[[], bool] = tf.executing_eagerly
 unconverted: Callable[[F], F] = tf.autograph.experimental.do_not_convert
+step_scope = contextlib.nullcontext
 # The one kind of error that a graph can raise too.
 StepError = functools.partial(tf.errors.InvalidArgumentError, None, None)
 
@@ -84,14 +86,23 @@ def eagerly(function: Callable[[], T], device: str | None = None) -> T:
         return thread.submit(on_device).result()
 
 
-class Quick:
-    """A `tf.function` that skips matching its arguments while their shapes stay the same."""
+def compiled(function: F) -> F:
+    """For a part of a `Quick` function that XLA is to compile."""
+    return tf.function(function, autograph=False, jit_compile=True)
 
-    def __init__(self, function: Callable[..., object]) -> None:
+
+_constant = functools.lru_cache(64)(tf.constant)
+
+
+class Quick:
+    """A `tf.function` of some data and some sizes. It matches arguments only on new shapes."""
+
+    def __init__(self, function: Callable[..., object], variables: Iterable[Variable] = ()) -> None:
         self._function = tf.function(function, autograph=False, reduce_retracing=True)
         self._shapes: list[object] | None = None
 
     def __call__(self, *args: object) -> Any:
+        args = (*args[:1], *map(_constant, args[1:]))  # So that another size needs no other trace.
         tensors = [x for x in tf.nest.flatten(args, expand_composites=True) if x is not None]
         if (shapes := [x.shape for x in tensors]) != self._shapes:
             self._shapes, self._traced = shapes, self._function.get_concrete_function(*args)

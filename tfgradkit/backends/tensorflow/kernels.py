@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import optimizers
 
 from tfgradkit import _keras
-from tfgradkit.backends.tensorflow.variables import exactly_as
+from tfgradkit.backends.tensorflow.tensors import exactly_as
 
 Number: TypeAlias = float | tf.Tensor
 
@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
         return update
 
 
-def find(rule: keras.Optimizer) -> Kernel | None:
+def find_kernel(rule: keras.Optimizer) -> Kernel | None:
     """The kernel for one of Keras's own rules, with its settings as they are now."""
     raw = tf.raw_ops
     if isinstance(rule, optimizers.SGD):

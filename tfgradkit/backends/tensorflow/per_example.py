@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tfgradkit._types import Nest
-from tfgradkit.backends.tensorflow.variables import as_real
+from tfgradkit._types import Nest, Variable
+from tfgradkit.backends.tensorflow.tensors import as_real
 
 
 def squared_norm(grad: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
@@ -58,7 +58,7 @@ def _filter_gradient(op: tf.Operation) -> tf.Tensor | None:
 
 
 def mapped(
-    function: Callable[[Nest], tf.Tensor], jit: bool, vectorize: bool
+    function: Callable[[Nest], tf.Tensor], variables: Sequence[Variable], jit: bool, vectorize: bool
 ) -> Callable[[Nest], tf.Tensor]:
     """`function` of one example as a function of a batch, which gives a float64 for each."""
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.distribute.values_util import get_current_replica_id_as_int
 
 from tfgradkit import _keras
-from tfgradkit._types import Nest
+from tfgradkit._types import Variable
 from tfgradkit.backends.tensorflow import arithmetic
 from tfgradkit.backends.tensorflow.gradients import Rows, summed
 from tfgradkit.backends.tensorflow.graphs import eagerly
@@ -44,13 +44,28 @@ def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def replicas_of(optimizer: keras.Optimizer) -> int:
+    return _keras.strategy_of(optimizer).num_replicas_in_sync
+
+
 def is_first_replica() -> bool:
     return not get_current_replica_id_as_int()
 
 
-def first_replicas_batch(model: keras.Model, batch: Nest) -> Nest:
-    """From what an iterator of `fit` gives."""
-    return model.distribute_strategy.experimental_local_results(batch)[0]
+def sum_over_replicas(values: tf.Tensor) -> tf.Tensor:
+    if replica_count() == 1:
+        return values
+    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+
+
+def aggregates(variable: Variable) -> bool:
+    """Whether an assignment to it makes the replicas meet."""
+    return (
+        isinstance(variable, keras.Variable)
+        and isinstance(_keras.backing(variable), tf.distribute.DistributedValues)
+        and variable.aggregation != "none"
+        and variable.synchronization != "on_read"
+    )
 
 
 class Replicas:

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
 from tfgradkit import _keras
+from tfgradkit._types import Variable
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.gradient import Rows
+
+
+def alias(variable: keras.Variable, name: str, path: str) -> keras.Variable:
+    """The same storage under another name."""
+    other = copy.copy(variable)
+    other._name, other._path = name, path
+    return other
+
+
+def redirect(variable: keras.Variable, storage: Variable) -> None:
+    variable._value = _keras.backing(storage)
 
 
 class Cell(tf.Variable):

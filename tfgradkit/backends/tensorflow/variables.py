@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
 from tfgradkit import _keras
 from tfgradkit._types import Variable
-from tfgradkit.backends.tensorflow.graphs import inside_xla
-from tfgradkit.backends.tensorflow.standins import Cell
-from tfgradkit.core.weights import Weight
+from tfgradkit.backends.tensorflow.tensors import exactly_as
 from tfgradkit.engine.gradient import Rows
 from tfgradkit.engine.moments import NewRows, Shift
 
@@ -66,6 +65,18 @@ def copies_here(variable: Variable) -> tuple[tf.Variable, ...]:
     return copies
 
 
+def form_of(variable: Variable) -> tuple[tuple[int | None, ...], str, str]:
+    """Its shape, dtype and device."""
+    own = first_copy(variable)
+    return (None,) if own.shape.rank is None else tuple(own.shape), own.dtype.name, own.device
+
+
+def is_statistic(variable: Variable) -> bool:
+    """Whether it holds floats that were never meant for an optimizer, unlike a frozen weight."""
+    own = _keras.backing(variable)
+    return not own.trainable and own.dtype.is_floating and own.shape.is_fully_defined()
+
+
 def set_path(variable: Variable, path: str) -> None:
     """Keras hands `update_step` the bare `tf.Variable`, which has no path of its own."""
     for each in (_keras.backing(variable), *_copies(variable)):
@@ -86,6 +97,13 @@ def peek(variable: Variable) -> np.ndarray:
         return first_copy(variable).numpy()
 
 
+setting = peek  # For a variable that steps leave alone.
+
+
+def first_entries(variable: Variable, count: int) -> np.ndarray:
+    return tf.reshape(first_copy(variable).value(), [-1])[:count].numpy()
+
+
 def known_value(value: tf.Variable | tf.Tensor) -> np.ndarray | None:
     """Its value now, unless it belongs to a trace."""
     if isinstance(value, tf.Variable):
@@ -100,11 +118,6 @@ def read(variable: Variable, rows: Rows | None = None) -> tf.Tensor:
 
 def as_tensor(value: Variable | tf.Tensor | float) -> tf.Tensor:
     return read(value) if isinstance(value, keras.Variable) else tf.convert_to_tensor(value)
-
-
-def exactly_as(value: float | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """`tf.cast` alone would take a Python float through float32."""
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
 def assign(variable: Variable, value: tf.Tensor, rows: Rows | None = None) -> None:
@@ -141,54 +154,34 @@ def apply_change(variable: Variable, change: Shift | NewRows) -> None:
         )
 
 
-def as_real(values: tf.Tensor) -> tf.Tensor:
-    if not values.dtype.is_complex:
-        return values
-    return tf.stack([tf.math.real(values), tf.math.imag(values)], -1)
+def on_new_variables(
+    hook: Callable[[tf.Variable], None],
+) -> contextlib.AbstractContextManager[object]:
+    """Within it, an eager step shows `hook` each variable that it makes."""
+
+    def create(next_creator: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
+        variable = next_creator(**arguments)
+        if tf.executing_eagerly():
+            hook(variable)
+        return variable
+
+    return tf.variable_creator_scope(create) if tf.executing_eagerly() else contextlib.nullcontext()
 
 
-class Precise:
-    """A weight, or its average, as the update sees it: if it has 16 bits, in float32."""
+class Writes:
+    """Tells which variables a graph has assigned since it was made. Eagerly, any may have been."""
 
-    def __init__(self, weight: Weight, variable: Variable, master: keras.Variable | None) -> None:
-        self.weight, self.variable, self.master = weight, variable, master
-        # The real variable that a rule can update, if there is one.
-        self.target = master if weight.is_16_bit else variable
+    def __init__(self) -> None:
+        self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self._first_op = len(self._graph.get_operations()) if self._graph else 0
 
-    def read(self, rows: Rows | None = None) -> tf.Tensor:
-        stored = read(self.variable, rows)
-        if self.master is None:
-            return tf.cast(stored, tf.float32) if self.weight.is_16_bit else stored
-        # A value that is not the master's rounding was assigned from outside, and wins.
-        master = read(self.master, rows)
-        rounded, value = tf.cast(master, stored.dtype), tf.cast(stored, tf.float32)
-        if inside_xla():  # It may drop a cast there and back, so compare bits.
-            rounded, stored = (tf.bitcast(x, tf.int16) for x in (rounded, stored))
-        return tf.where(rounded == stored, master, value)
+    def read(self, copy: tf.Variable) -> tf.Tensor:
+        return tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
 
-    def write(self, value: tf.Tensor, rows: Rows | None = None) -> None:
-        if self.master is not None:
-            assign(self.master, value, rows)
-        assign(self.variable, self._in_range(value), rows)
-
-    def _in_range(self, value: tf.Tensor) -> tf.Tensor:
-        """A step that is finite in float32 must not round to an infinite weight."""
-        if self.weight.dtype != "float16":
-            return value
-        return tf.clip_by_value(value, tf.float16.min.item(), tf.float16.max.item())
-
-    def readable(self) -> Variable:
-        """For clippers: real numbers in the dtype of computation, with the weight's `path`."""
-        if self.weight.dtype == self.weight.compute_dtype:
-            return self.variable
-        return Cell(as_real(self.read()), None, self.weight)
-
-    def open(self) -> tf.Variable:
-        """Brings `target` up to date, and returns it. Call `close` after changing it."""
-        if self.master is not None:
-            assign(self.master, self.read())
-        return _keras.backing(self.target)
-
-    def close(self) -> None:
-        if self.master is not None:
-            assign(self.variable, self._in_range(read(self.master)))
+    def among(self, held: Sequence[tuple[tf.Variable, tf.Tensor]]) -> list[bool]:
+        """For each variable, with what `read` gave."""
+        if not (self._graph and held):
+            return [True] * len(held)
+        since = self._graph.get_operations()[self._first_op :]
+        written = {id(x) for op in since for x in get_read_write_resource_inputs(op)[1]}
+        return [id(before.op.inputs[0]) in written for _, before in held]

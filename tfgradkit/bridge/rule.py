@@ -8,17 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import optimizers
+from keras import ops, optimizers
 
 from tfgradkit import _keras
-from tfgradkit._types import Variable
-from tfgradkit.backends.tensorflow import kernels
-from tfgradkit.backends.tensorflow.gradients import as_native
-from tfgradkit.backends.tensorflow.graphs import inside_xla, is_eager, when
-from tfgradkit.backends.tensorflow.replicas import Replicas
-from tfgradkit.backends.tensorflow.standins import Cell, standing_in
-from tfgradkit.backends.tensorflow.variables import Precise, assign, exactly_as, read
+from tfgradkit._types import Array, Variable
+from tfgradkit.backends import backend
+from tfgradkit.bridge.gradients import as_native
+from tfgradkit.bridge.precise import Precise
 from tfgradkit.engine.gradient import Gradient, Part
 from tfgradkit.engine.guard import Decision
 from tfgradkit.engine.plan import Plan, Settings
@@ -35,7 +31,7 @@ class Rule:
         self,
         optimizer: keras.Optimizer,
         plan: Plan,
-        replicas: Replicas,
+        replicas: backend.Replicas,
         weights: Mapping[int, Precise],
         slots: Mapping[int | None, Mapping[str, keras.Variable]],
     ) -> None:
@@ -44,49 +40,49 @@ class Rule:
         self._weights, self._slots = weights, slots
         self._elementwise = any(kind.__name__ in _ELEMENTWISE for kind in type(optimizer).__mro__)
         self._divides_by_rate = isinstance(optimizer, optimizers.Ftrl)  # Warm-up starts it at 0.
-        self.rate_in_effect: tf.Tensor | None = None  # What hooks get as `learning_rate`.
+        self.rate_in_effect: Array | None = None  # What hooks get as `learning_rate`.
 
     def apply(self, decisions: Sequence[Decision], has_hooks: bool) -> None:
         """`has_hooks` says that a user's code takes part, which then runs as it does in Keras."""
         moves = [
             x.applied & (x.rate != 0) if self._divides_by_rate else x.applied for x in decisions
         ]
-        kernel = None if has_hooks or inside_xla() else kernels.find(self._optimizer)
+        kernel = None if has_hooks or backend.inside_xla() else backend.find_kernel(self._optimizer)
         # An idling kernel spares a GPU the wait for the guard, unless it waits for ids anyway.
         is_dense = not any(part.rows for part in decisions[0].gradient.parts)
-        idles = kernel and kernel.idle is not None and is_dense and not is_eager()
+        idles = kernel and kernel.idle is not None and is_dense and not backend.is_eager()
         if has_hooks:
-            when(moves[0], lambda: self._through_hooks(decisions))
-        elif idles or inside_xla():
+            backend.when(moves[0], lambda: self._through_hooks(decisions))
+        elif idles or backend.inside_xla():
             self._directly(decisions, kernel, moves)
         else:
-            when(moves[0], lambda: self._directly(decisions, kernel, [None] * len(decisions)))
+            backend.when(
+                moves[0], lambda: self._directly(decisions, kernel, [None] * len(decisions))
+            )
 
     def _directly(
         self,
         decisions: Sequence[Decision],
-        kernel: kernels.Kernel | None,
-        gates: Sequence[tf.Tensor | None],
+        kernel: backend.Kernel | None,
+        gates: Sequence[Array | None],
     ) -> None:
         """One of Keras's own rules. With a gate that is false, it changes nothing."""
 
-        def advance_shared_slots(decision: Decision, gate: tf.Tensor | None) -> None:
+        def advance_shared_slots(decision: Decision, gate: Array | None) -> None:
             shared = list(self._slots[None].values())
-            with standing_in(shared, [gate] * len(shared)):
+            with backend.standing_in(shared, [gate] * len(shared)):
                 _keras.run_update_rule(self._optimizer, [], [], decision.rate)
 
         if _keras.has_own_collective_step(self._optimizer):  # Nadam.
             self._replicas.run(advance_shared_slots, decisions, gates)
         self._replicas.each(self._step, decisions, [kernel] * len(gates), gates)
 
-    def _step(
-        self, decision: Decision, kernel: kernels.Kernel | None, gate: tf.Tensor | None
-    ) -> None:
+    def _step(self, decision: Decision, kernel: backend.Kernel | None, gate: Array | None) -> None:
         gradient, update_step = _known_now(decision), self._optimizer.update_step
-        rates = _Rates(decision.rate if gate is None else tf.where(gate, decision.rate, 0))
+        rates = _Rates(decision.rate if gate is None else ops.where(gate, decision.rate, 0))
 
         @functools.cache
-        def fused(scale: float, dtype: tf.DType) -> Callable[..., object]:
+        def fused(scale: float, dtype: object) -> Callable[..., object]:
             assert kernel
             return kernel.bind(dtype, rates.scaled(scale), decision.step, gate)
 
@@ -96,7 +92,11 @@ class Rule:
             rows = part.rows if part.rows and self._takes_rows(position) else None
             grad = as_native(part.values if rows else part.dense(), weight.weight)
             present, touched = _limits(gradient, position, part if rows is None else None)
-            fuses = kernel and grad.dtype.is_floating and slots.keys() >= set(kernel.slots.values())
+            fuses = (
+                kernel
+                and not weight.weight.is_complex
+                and slots.keys() >= set(kernel.slots.values())
+            )
             whole = rows is None and present is None and touched is None
             if whole and weight.target is not None and (fuses or gate is None):
                 target = weight.open()
@@ -107,8 +107,8 @@ class Rule:
                     update_step(grad, target, rates.scaled(scale))
                 return weight.close()
             gates = _gates(weight, slots, _both(gate, present), touched)
-            cell = Cell(weight.read(rows), gates[0], weight.weight)
-            with standing_in(list(slots.values()), gates[1:], rows):
+            cell = backend.Cell(weight.read(rows), gates[0], weight.weight)
+            with backend.standing_in(list(slots.values()), gates[1:], rows):
                 self._decay(position, cell, rates)
                 update_step(grad, cell, rates.scaled(scale))
             return weight.write(cell.tensor, rows)
@@ -121,25 +121,25 @@ class Rule:
         optimizer, replicas, settings = self._optimizer, self._replicas, self._plan.settings
         rates = _Rates(decisions[0].rate)
 
-        def begin(decision: Decision) -> tuple[dict[int, tf.Tensor], list[tuple]]:
+        def begin(decision: Decision) -> tuple[dict[int, Array], list[tuple]]:
             gradient, grads, to_undo = _known_now(decision), {}, []
             for position, part in self._moving(gradient, None).items():
                 weight, slots = self._weights[position], self._slots[position]
                 grads[position], target = as_native(part.dense(), weight.weight), weight.open()
                 gates = _gates(weight, slots, *_limits(gradient, position, part))
                 pairs = zip([target, *slots.values()], gates)
-                to_undo += [(x, read(x), gate) for x, gate in pairs if gate is not None]
+                to_undo += [(x, backend.read(x), gate) for x, gate in pairs if gate is not None]
                 if settings[position].weight_decay is not None:
                     self._decay(position, target, rates)
             return grads, to_undo
 
         def end(to_undo: list[tuple]) -> None:
             for variable, before, gate in to_undo:
-                assign(variable, tf.where(gate, read(variable), before))
+                backend.assign(variable, ops.where(gate, backend.read(variable), before))
             for position in targets:
                 self._weights[position].close()
 
-        def at_own_rate(grad: tf.Tensor, variable: Variable, rate: tf.Tensor) -> object:
+        def at_own_rate(grad: Array, variable: Variable, rate: Array) -> object:
             return update_step(grad, variable, rate * scales[key(variable)])
 
         grads, to_undo = zip(*replicas.each(begin, decisions))
@@ -158,13 +158,13 @@ class Rule:
             replicas.run(lambda own: rule(list(own.values()), variables, rates.scaled(1)), grads)
         replicas.each(end, to_undo)
 
-    def _moving(self, gradient: Gradient, gate: tf.Tensor | None) -> dict[int, Part]:
+    def _moving(self, gradient: Gradient, gate: Array | None) -> dict[int, Part]:
         parts = gradient.per_weight(gate)
         if not self._divides_by_rate:
             return parts
         return {i: x for i, x in parts.items() if x.group.settings.learning_rate_scale}
 
-    def _decay(self, position: int, target: tf.Variable, rates: _Rates) -> None:
+    def _decay(self, position: int, target: Variable, rates: _Rates) -> None:
         scale, decay = _decay_settings(self._plan.settings[position])
         if decay is None and _keras.has_own_decay(self._optimizer):  # Muon.
             with self._at_rate(rates.scaled(scale)):
@@ -172,7 +172,7 @@ class Rule:
         elif (decay := self._decay_of(position)) is not None:
             target.assign_sub(target * rates.decay(decay, scale, target.dtype))
 
-    def _decay_of(self, position: int) -> float | tf.Tensor | None:
+    def _decay_of(self, position: int) -> float | Array | None:
         decay = self._plan.settings[position].weight_decay
         if decay is None and self._optimizer.weight_decay is not None:
             decays = _keras.decays(self._optimizer, self._weights[position].variable)
@@ -189,7 +189,7 @@ class Rule:
         return ignores_zeros and self._decay_of(position) is None
 
     @contextlib.contextmanager
-    def _at_rate(self, rate: tf.Tensor) -> Iterator[None]:
+    def _at_rate(self, rate: Array) -> Iterator[None]:
         self.rate_in_effect = rate
         try:
             yield
@@ -200,18 +200,18 @@ class Rule:
 class _Rates:
     """The numbers that follow from one update's rate, each computed once."""
 
-    def __init__(self, rate: tf.Tensor) -> None:
-        self._known: dict[object, tf.Tensor] = {1: rate}
+    def __init__(self, rate: Array) -> None:
+        self._known: dict[object, Array] = {1: rate}
 
-    def scaled(self, scale: float) -> tf.Tensor:
+    def scaled(self, scale: float) -> Array:
         if scale not in self._known:
             self._known[scale] = self._known[1] * scale
         return self._known[scale]
 
-    def decay(self, decay: float | tf.Tensor, scale: float, dtype: tf.DType) -> tf.Tensor:
+    def decay(self, decay: float | Array, scale: float, dtype: object) -> Array:
         if (key := (id(decay), scale, dtype)) not in self._known:
-            rate = tf.cast(self.scaled(scale), dtype)
-            self._known[key] = exactly_as(decay, dtype) * rate
+            rate = backend.exactly_as(self.scaled(scale), dtype)
+            self._known[key] = backend.exactly_as(decay, dtype) * rate
         return self._known[key]
 
 
@@ -223,14 +223,14 @@ def _known_now(decision: Decision) -> Gradient:
     """The clipped gradient; eagerly, with nothing left to find out about which weights have one."""
     gradient = decision.clipped
     assert gradient
-    if gradient.earlier is None or not is_eager():
+    if gradient.earlier is None or not backend.is_eager():
         return gradient
     return gradient.but(given=np.asarray(gradient.present), earlier=None)
 
 
 def _limits(
     gradient: Gradient, position: int, densified: Part | None
-) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+) -> tuple[Array | None, Array | None]:
     """Whether a weight may change, and which of its rows; `None` where nothing forbids it."""
     has = gradient.has(position)
     lazy_rows = densified and densified.group.settings.lazy and densified.rows
@@ -241,15 +241,15 @@ def _limits(
 def _gates(
     weight: Precise,
     slots: Mapping[str, keras.Variable],
-    gate: tf.Tensor | None,
-    touched: tf.Tensor | None,
-) -> list[tf.Tensor | None]:
+    gate: Array | None,
+    touched: Array | None,
+) -> list[Array | None]:
     """A gate for the weight, and then for each slot. Only those of its shape have its rows."""
     shape, by_row = weight.variable.shape, gate
     if touched is not None:
-        by_row = _both(gate, tf.reshape(touched, [-1] + [1] * (len(shape) - 1)))
+        by_row = _both(gate, ops.reshape(touched, [-1] + [1] * (len(shape) - 1)))
     return [by_row, *(by_row if slot.shape == shape else gate for slot in slots.values())]
 
 
-def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+def _both(first: Array | None, second: Array | None) -> Array | None:
     return first if second is None else second if first is None else first & second

@@ -1,0 +1,87 @@
+"""Arrays and their dtypes. Every gradient is dense, and every shape is known."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from jax.experimental import multihost_utils
+from keras import ops
+from numpy.typing import DTypeLike
+
+from tfgradkit._types import Array
+from tfgradkit.backends.jax.scopes import is_eager
+from tfgradkit.core.weights import Weight
+from tfgradkit.engine.norms import Arithmetic
+from tfgradkit.engine.plan import Plan, Settings
+
+as_complex = jax.lax.complex
+
+
+def held_dtype(dtype: DTypeLike) -> str:
+    """JAX holds 64 bits only if it has been told to."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype.name
+
+
+def exactly_as(value: Array | float, dtype: DTypeLike) -> Array:
+    return jnp.asarray(ops.convert_to_tensor(value, dtype, sparse=False), dtype)
+
+
+def copied(values: Array) -> Array:
+    """`values`, to be kept beyond the next step, which takes over its variables' buffers."""
+    return jnp.copy(values)
+
+
+def to_numpy(values: Array) -> np.ndarray:
+    """Of an array that is split over processes, each of them must ask."""
+    if isinstance(values, jax.Array) and not (
+        values.is_fully_addressable or values.is_fully_replicated
+    ):
+        return multihost_utils.process_allgather(values, tiled=True)
+    return np.array(values)
+
+
+def same_bits(first: Array, second: Array) -> Array:
+    return first.view("int16") == second.view("int16")
+
+
+def as_real(values: Array) -> Array:
+    return jnp.stack([values.real, values.imag], -1) if jnp.iscomplexobj(values) else values
+
+
+def as_gradient(grad: object, dtype_hint: str) -> Array:
+    return ops.convert_to_tensor(grad, None if hasattr(grad, "dtype") else dtype_hint, sparse=False)
+
+
+def dense_shape(grad: Array) -> tuple[int, ...]:
+    return grad.shape
+
+
+def map_values(function: Callable[[Array], Array], grad: Array) -> Array:
+    return function(grad)
+
+
+def take_shape(values: Array, shape: tuple[int | None, ...]) -> bool:
+    return values.shape == shape
+
+
+class _Arithmetic(Arithmetic):
+    def __init__(self) -> None:
+        self.wide = held_dtype("float64")
+
+    @property
+    def branches_on_numbers(self) -> bool:  # type: ignore[override]
+        """Eagerly each conditional would be compiled, and on a GPU it waits for the host."""
+        return not is_eager() and jax.default_backend() == "cpu"
+
+
+def new_plan(
+    weights: Sequence[Weight], settings: Sequence[Settings] | None = None, stack: bool = True
+) -> Plan:
+    """Nothing is stacked, so that each weight's state is sharded as the weight is."""
+    return Plan(weights, _Arithmetic(), settings, stack=False)

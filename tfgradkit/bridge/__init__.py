@@ -1,0 +1,1 @@
+"""Between a framework's variables and the engine: the logic that both back ends share."""
