@@ -25,7 +25,20 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
 )
 hypothesis.settings.load_profile("seeded")
-_FOR_BOTH = ["conformance"]
+_FOR_BOTH = ["clipping", "conformance", "engine", "golden", "schedules", "stats", "training"]
+_FOR_BOTH += [
+    f"optimizers/test_{x}.py"
+    for x in (
+        "guard",
+        "learning_rate",
+        "loading",
+        "loss_scale",
+        "pipeline",
+        "saving",
+        "weight_specs",
+        "window",
+    )
+]
 
 
 def pytest_ignore_collect(collection_path):

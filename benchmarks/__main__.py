@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from benchmarks import advice, data, features, growth, sparse, steps, timing, tools
-from benchmarks.workloads import SETS
+from benchmarks.weight_sets import SETS
 
 TABLES = {
     "step": steps.with_statistics,

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 import tfgradkit as gk
 from benchmarks.timing import against, paired, race, show
-from benchmarks.workloads import SETS, clipped, step
+from benchmarks.weight_sets import SETS
+from benchmarks.workloads import clipped, step
 
 STEPS = 200
 INTERFACES = ["eager", "function", "xla", "replicas"]

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 import tfgradkit as gk
 from benchmarks.timing import in_new_process, once, peak_megabytes, race, resident_megabytes, show
-from benchmarks.workloads import SETS, TUNED, clipped, dense_stack, step
+from benchmarks.weight_sets import SETS, TUNED, dense_stack
+from benchmarks.workloads import clipped, step
 
 IMPORT = (
     "import time, keras; t = time.perf_counter(); import tfgradkit; print(time.perf_counter() - t)"

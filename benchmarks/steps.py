@@ -7,40 +7,10 @@ import keras
 import tensorflow as tf
 
 import tfgradkit as gk
+from benchmarks.peers import optax_step, pytorch_step
 from benchmarks.timing import against, race, show
-from benchmarks.workloads import SETS, TUNED, clipped, step
-
-
-def pytorch_step(shapes):
-    import torch
-
-    weights = [torch.randn(shape).requires_grad_() for shape in shapes]
-    for weight in weights:
-        weight.grad = torch.randn_like(weight)
-    optimizer = torch.optim.Adam(weights, 1e-4, fused=True)
-    return lambda: (torch.nn.utils.clip_grad_norm_(weights, 1.0), optimizer.step())
-
-
-def optax_step(shapes):
-    import jax
-    import optax
-
-    rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-4))
-    weights, grads = (
-        [jax.numpy.asarray(tf.random.normal(s).numpy()) for s in shapes] for _ in range(2)
-    )
-    state = [weights, rule.init(weights)]
-
-    def update(weights, slots, grads):
-        changes, slots = rule.update(grads, slots)
-        return optax.apply_updates(weights, changes), slots
-
-    compiled = jax.jit(update, donate_argnums=(0, 1))
-
-    def run():
-        state[:] = jax.block_until_ready(compiled(*state, grads))
-
-    return run
+from benchmarks.weight_sets import SETS, TUNED
+from benchmarks.workloads import clipped, step
 
 
 def everything_on(shapes, rule="Adam"):

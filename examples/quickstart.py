@@ -24,14 +24,14 @@ def main(argv=None):
     print(f"Image {CORRUPT} is inverted and was never scaled down. Watch it be found.\n")
 
     hidden = [keras.layers.Dense(64, "relu", name=f"hidden_{i}") for i in range(3)]
-    head = keras.layers.Dense(10, "softmax", name="head")
+    head = keras.layers.Dense(10, name="head")
     model = keras.Sequential([keras.Input([64]), *hidden, head], name="digits")
     steps = args.epochs * len(x) // 32
     model.compile(
         optimizer=gk.optimizers.Adam(
             gk.schedules.OneCycle(1e-2, steps), clip=gk.clipping.ClipByGlobalNorm(3.0)
         ),
-        loss="sparse_categorical_crossentropy",
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
     stats = gk.GradientStatsCallback(keys=["grad_norm_max", "clip_rate"])

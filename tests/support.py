@@ -10,7 +10,22 @@ import numpy as np
 import pytest
 
 ON_JAX = keras.config.backend() == "jax"
-tf = None if ON_JAX else importlib.import_module("tensorflow")
+
+
+class _NoTensorFlow:
+    """On JAX, a test is skipped once it calls anything of TensorFlow's."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args, **kwargs):
+        pytest.skip("it is about TensorFlow")
+
+
+tf = _NoTensorFlow() if ON_JAX else importlib.import_module("tensorflow")
+STALLED = FloatingPointError if ON_JAX else tf.errors.InvalidArgumentError
 
 ROOT = pathlib.Path(__file__).parent.parent
 INTERFACES = ["eager", "function", "xla"]
@@ -19,9 +34,9 @@ needs_multi_optimizer = pytest.mark.skipif(
 )
 
 
+tensorflow_only = pytest.mark.skipif(ON_JAX, reason="it is about TensorFlow")
+
 OLDEST_KERAS = keras.__version__.startswith("3.10.")
-# Its own Muon fails on TensorFlow, which leaves no oracle.
-BROKEN_IN_KERAS = {"Muon"} if OLDEST_KERAS else set()
 
 
 def split_cpu(count):
@@ -119,3 +134,15 @@ def fit(model, *data, **arguments):
     return model.fit(
         *(data or regression()), **{"batch_size": 8, "shuffle": False, "verbose": 0, **arguments}
     ).history
+
+
+class Listing(keras.Model):
+    """A checkpoint reaches the layers in a list only through the optimizer."""
+
+    def __init__(self, optimizers):
+        super().__init__()
+        self.hidden, self.head = [keras.layers.Dense(4)], keras.layers.Dense(1)
+        self(regression()[0]), self.compile(optimizers.Adam(0.1), "mse")
+
+    def call(self, x):
+        return self.head(self.hidden[0](x))

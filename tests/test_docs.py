@@ -137,9 +137,3 @@ def test_editors_see_every_twins_arguments_and_docstring():
         declared = {node.arg for node in ast.walk(classes[name]) if isinstance(node, ast.arg)}
         assert set(twin.__signature__.parameters) <= declared, "run scripts/write_stubs.py"
         assert ast.get_docstring(classes[name]).split() == twin.__doc__.split()
-
-
-def test_another_backend_is_refused():
-    program = "import keras; keras.config.backend = lambda: 'jax'\n"
-    program += "try: import tfgradkit\nexcept ImportError as error: print(error)"
-    assert "KERAS_BACKEND=tensorflow" in output_of(start_python("-c", program))

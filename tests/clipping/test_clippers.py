@@ -3,14 +3,13 @@ import math
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import tfgradkit as gk
 from tests.conformance.registry import Center, cut
-from tests.support import INTERFACES, close, rows, through, zeros
+from tests.support import INTERFACES, close, rows, tf, through, zeros
 from tfgradkit.clipping import (
     AdaptiveClip,
     AutoClip,

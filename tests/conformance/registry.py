@@ -8,8 +8,11 @@ import keras
 import numpy as np
 
 import tfgradkit as gk
-from tests.support import BROKEN_IN_KERAS
-from tfgradkit import clipping, schedules
+from tests.conformance.rates import RATES
+from tfgradkit import clipping
+
+# Its own Muon fails on TensorFlow, which leaves no oracle.
+BROKEN_IN_KERAS = {"Muon"} if keras.__version__.startswith("3.10.") else set()
 
 
 @dataclasses.dataclass
@@ -169,34 +172,7 @@ CLIPPERS = {
     ),
 }
 
-SCHEDULES = {
-    "Noam": schedule(
-        lambda: schedules.Noam(16, 2), lambda t: t and 0.25 * min(t**-0.5, t * 2**-1.5)
-    ),
-    "ExponentialDecay": schedule(
-        lambda: schedules.ExponentialDecay(0.1, 2, 0.5), lambda t: 0.1 * 0.5 ** (t / 2)
-    ),
-    "Warmup": schedule(
-        lambda: schedules.Warmup(schedules.ExponentialDecay(0.1, 1, 0.5), 2),
-        [0, 0.05, 0.1, 0.05, 0.025].__getitem__,
-    ),
-    "Join": schedule(
-        lambda: schedules.Join([0.3, schedules.Warmup(0.2, 2)], [2]),
-        [0.3, 0.3, 0, 0.1, 0.2].__getitem__,
-    ),
-    "InverseSqrt": schedule(
-        lambda: schedules.InverseSqrt(0.1, 2), lambda t: t and 0.1 * min(t / 2, (2 / t) ** 0.5)
-    ),
-    "WarmupStableDecay": schedule(
-        lambda: schedules.WarmupStableDecay(0.2, 1, 1, 2), [0, 0.2, 0.2, 0.1, 0].__getitem__
-    ),
-    "OneCycle": schedule(
-        lambda: schedules.OneCycle(0.2, 4, 0.5, 2, 2), [0.1, 0.2, 0.125, 0.05, 0.05].__getitem__
-    ),
-    "Cyclical": schedule(
-        lambda: schedules.Cyclical(0.1, 0.3, 2), [0.1, 0.2, 0.3, 0.2, 0.1].__getitem__
-    ),
-}
+SCHEDULES = {name: schedule(*pair) for name, pair in RATES.items()}
 
 SETTINGS = {
     "WeightSpec": Case(

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import tfgradkit as gk
 from tests.conformance import registry
 from tests.conformance.harness import BATCH, STEPS, Mode, expected
-from tests.support import BROKEN_IN_KERAS, ON_JAX, close
+from tests.conformance.registry import BROKEN_IN_KERAS
+from tests.support import ON_JAX, close
 
 if ON_JAX:
     from tests.conformance.on_jax import FURTHER_MODES, MODES, SCHEDULE_MODES, Run

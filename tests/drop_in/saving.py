@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests.drop_in.registry import descend, differs, gradients, program, some_weights
-from tests.support import fit, mirrored, mlp, regression
+from tests.support import Listing, fit, mirrored, mlp, regression
 
 
 def resumed(model):
@@ -223,18 +223,6 @@ def weights_through_their_optimizer(optimizers):
     checkpoint, weights = tf.train.Checkpoint(optimizer=optimizer), descend(optimizer)
     checkpoint.write("state"), descend(optimizer, weights), checkpoint.read("state")
     return weights
-
-
-class Listing(keras.Model):
-    """A checkpoint reaches the layers in a list only through the optimizer."""
-
-    def __init__(self, optimizers):
-        super().__init__()
-        self.hidden, self.head = [keras.layers.Dense(4)], keras.layers.Dense(1)
-        self(regression()[0]), self.compile(optimizers.Adam(0.1), "mse")
-
-    def call(self, x):
-        return self.head(self.hidden[0](x))
 
 
 @program

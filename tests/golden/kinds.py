@@ -6,11 +6,10 @@ import tempfile
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfgradkit as gk
 from tests.conformance.registry import SignMomentumTwin
-from tests.support import regression
+from tests.support import regression, tf
 
 X, Y = regression(24, 2)
 TWINS = gk.optimizers
@@ -51,7 +50,7 @@ def train(trained, batches):
         trained.train_on_batch(X[3 * i : 3 * i + 3], Y[3 * i : 3 * i + 3])
     scale = getattr(trained.optimizer, "dynamic_scale", 0)
     state = (*trained.weights, trained.optimizer.iterations, scale)
-    return np.concatenate([np.ravel(tf.cast(x, tf.float32)) for x in state])
+    return np.concatenate([np.ravel(keras.ops.cast(x, "float32")) for x in state])
 
 
 def load(name, path):

@@ -8,9 +8,9 @@ import sys
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tfgradkit as gk
+from tests.support import tf
 
 IDS = np.arange(48).reshape(24, 2) * 7 % 11
 TARGETS = np.cos(np.arange(24.0))[:, None]

@@ -5,11 +5,10 @@ import pathlib
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
 from tests.golden import kinds, make
-from tests.support import close
+from tests.support import ON_JAX, close, tf
 from tfgradkit.core.archive import FORMAT_VERSION
 
 
@@ -30,6 +29,9 @@ def test_a_golden_file_resumes(version, name):
         )
         checkpoint.read(str(path)).assert_consumed()
         close(stats.result()["grad_variance"], variance, absolute=0)
+    if ON_JAX:  # It has a lazy table, so it opens there, but does not train.
+        assert int(model.optimizer.iterations) == 3
+        return
     make.train(model, range(7, 12))
     assert int(model.optimizer.iterations) == 6
     assert float(model.optimizer.dynamic_scale) == 128

@@ -3,13 +3,24 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
-from tests.support import INTERFACES, close, fit, mlp, regression, through, zeros
+from tests.support import (
+    INTERFACES,
+    ON_JAX,
+    STALLED,
+    close,
+    fit,
+    mlp,
+    regression,
+    tensorflow_only,
+    tf,
+    through,
+    zeros,
+)
 
 SGD, NAN = gk.optimizers.SGD, float("nan")
-Stalled = tf.errors.InvalidArgumentError
+Stalled = STALLED
 quiet = pytest.mark.filterwarnings("ignore:An update was skipped")
 
 
@@ -74,7 +85,7 @@ def test_fit_raises_on_a_stall(jit, callback):
     x, y = regression()
     with pytest.raises(Stalled, match="kernel"):
         fit(model, x * NAN, y, epochs=3, callbacks=[gk.GradientStatsCallback()] * callback)
-    assert int(model.optimizer.skipped_steps) == (4 if jit else 3)
+    assert int(model.optimizer.skipped_steps) == (4 if jit or ON_JAX else 3)
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -101,6 +112,7 @@ def test_a_gradient_whose_square_overflows_is_skipped():
     close([*weights, optimizer.skipped_steps], [0, 0, 1])
 
 
+@tensorflow_only
 def test_dtypes_mix_in_one_global_norm():
     weights = [zeros(dtype=dtype) for dtype in ("float16", "float32", "float64")]
     stepper("function", SGD(1.0, global_clipnorm=1.5), weights)(2, 4, 4)
@@ -142,6 +154,7 @@ def test_it_is_the_clipped_gradient_that_must_be_small_enough_to_square(clip, sk
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
+@tensorflow_only
 def test_the_programs_for_cpu_and_gpu_agree_on_large_tensors(on_cpu, monkeypatch):
     monkeypatch.setattr("tfgradkit.backends.tensorflow.arithmetic.is_cpu", lambda _: on_cpu)
     weights, optimizer = [zeros(512, 512) for _ in range(4)], SGD(1.0, 0.5, global_clipnorm=1024.0)

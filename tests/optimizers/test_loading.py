@@ -4,22 +4,20 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 from keras.optimizers.schedules import CosineDecay
 
 import tfgradkit as gk
-from tests.drop_in.saving import Listing
 from tests.golden import kinds
 from tests.optimizers.test_saving import X, built, go_on_alike, reloaded, steps
-from tests.support import ROOT, close, mlp, zeros
+from tests.support import ROOT, Listing, close, mlp, tf, zeros
 
 Adam, SGD = gk.optimizers.Adam, gk.optimizers.SGD
 
 
 class WithoutConfig(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, peak):
-        self._peak = tf.constant(peak)
+        self._peak = keras.ops.convert_to_tensor(peak)
 
     def __call__(self, step):
         return self._peak / tf.cast(step + 1, tf.float32)

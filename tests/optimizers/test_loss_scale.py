@@ -1,17 +1,18 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
 from tests.support import (
     INTERFACES,
+    STALLED,
     close,
     fit,
     mirrored,
     mlp,
     on_replicas,
     regression,
+    tf,
     through,
     zeros,
 )
@@ -47,7 +48,7 @@ def test_a_nan_on_every_batch_ends_in_an_error_that_names_the_weights():
     with pytest.warns(UserWarning, match="skipped"):
         optimizer.apply([NAN], [weight])
     optimizer.apply([NAN], [weight])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="culprit"):
+    with pytest.raises(STALLED, match="culprit"):
         optimizer.apply([NAN], [weight])
     assert float(optimizer.dynamic_scale) == 2
     assert optimizer.last_skip.paths == ["culprit"]
@@ -56,7 +57,7 @@ def test_a_nan_on_every_batch_ends_in_an_error_that_names_the_weights():
 def test_the_callback_reports_a_stall_inside_keras_own_scaler():
     keras.config.set_dtype_policy("mixed_float16")
     x, y = regression()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="stalled.*kernel"):
+    with pytest.raises(STALLED, match="stalled.*kernel"):
         fit(mlp(SGD(max_consecutive_skips=2)), x * NAN, y, callbacks=[gk.GradientStatsCallback()])
 
 

@@ -4,16 +4,16 @@ import pickle
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
+from tests.conformance.registry import BROKEN_IN_KERAS
 from tests.support import (
-    BROKEN_IN_KERAS,
     INTERFACES,
     close,
     fit,
     mlp,
     needs_multi_optimizer,
+    tf,
     through,
     zeros,
 )

@@ -7,7 +7,6 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
 from tests.conformance.registry import OPTIMIZERS, classes
@@ -23,6 +22,7 @@ from tests.support import (
     output_of,
     regression,
     start_python,
+    tf,
     zeros,
 )
 

@@ -3,11 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
 from tests.drop_in.subclassing import Lookahead
-from tests.support import INTERFACES, close, fit, mlp, regression, through, zeros
+from tests.support import INTERFACES, close, fit, mlp, regression, tf, through, zeros
 from tfgradkit.optimizers import hooks
 
 SGD = gk.optimizers.SGD

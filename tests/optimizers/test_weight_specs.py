@@ -1,10 +1,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
-from tests.support import close, fit, mirrored, mlp, on_replicas, zeros
+from tests.support import close, fit, mirrored, mlp, on_replicas, tensorflow_only, tf, zeros
 
 SGD, Adam, Spec = gk.optimizers.SGD, gk.optimizers.Adam, gk.WeightSpec
 
@@ -51,6 +50,7 @@ def test_without_a_master_copy_small_steps_are_lost():
     close([bare, kept], [1, np.float16(0.999)], 0)
 
 
+@tensorflow_only
 def test_float64_stays_float64():
     weight = keras.Variable(1.0, dtype="float64")
     repeat(

@@ -1,10 +1,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfgradkit as gk
-from tests.support import INTERFACES, close, fit, mlp, regression, through, zeros
+from tests.support import INTERFACES, STALLED, close, fit, mlp, regression, tf, through, zeros
 
 NAN = float("nan")
 
@@ -112,7 +111,7 @@ def test_a_piece_without_weight_is_refused_after_one_with():
     optimizer.apply([1.0], [weight], weight=3)
     with pytest.raises(ValueError, match="gk.prepare"):
         optimizer.apply([100.0], [weight])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="gk.prepare"):
+    with pytest.raises(STALLED, match="gk.prepare"):
         traced_before()
     optimizer.apply([5.0], [weight], weight=1)
     close(weight, -2)

@@ -4,12 +4,11 @@ import math
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conformance.registry import SCHEDULES
-from tests.support import INTERFACES, close, through, zeros
+from tests.support import INTERFACES, ON_JAX, close, tf, through, zeros
 from tfgradkit.schedules import (
     Cyclical,
     InverseSqrt,
@@ -55,7 +54,7 @@ PYTORCH = [
 
 @pytest.mark.parametrize(("schedule", "rates"), PYTORCH)
 def test_values_match_pytorch(schedule, rates):
-    close(schedule(range(len(rates))), rates, 1e-6, 0)
+    close(schedule(range(len(rates))), rates, 1e-5 if ON_JAX else 1e-6, 0)
 
 
 @given(st.integers(1, 4096), st.integers(1, 10**5), st.integers(1, 10**9))

@@ -5,12 +5,12 @@ import re
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 import tfgradkit as gk
 from tests.stats.test_gradient_stats import noise, statistics
-from tests.support import close, fit, mirrored, mlp, regression
+from tests.support import close, fit, mirrored, mlp, regression, tensorflow_only, tf
 
 Callback, SGD = gk.GradientStatsCallback, gk.optimizers.SGD
 
@@ -95,6 +95,7 @@ def test_the_noise_scale_of_a_linear_model_follows_from_its_data(split):
 
 
 @pytest.mark.parametrize("place", [0, 3])
+@tensorflow_only
 def test_the_keys_reach_other_callbacks_in_any_order(place, tmp_path, capsys):
     per_batch = []
     others = [
@@ -128,7 +129,7 @@ def scalars(folder, plugin="scalars"):
     events = EventAccumulator(str(folder), {"tensors": 0}).Reload()
     tags = events.PluginTagToContent(plugin)
     return {
-        tag: {e.step: tf.make_ndarray(e.tensor_proto) for e in events.Tensors(tag)} for tag in tags
+        tag: {e.step: make_ndarray(e.tensor_proto) for e in events.Tensors(tag)} for tag in tags
     }
 
 
@@ -217,6 +218,7 @@ class Gan(keras.Model):
         return {"score": self.critic}
 
 
+@tensorflow_only
 def test_a_gans_two_optimizers_are_watched():
     gan = Gan()
     history = fit(gan, callbacks=[Callback(optimizer=gan.optimizers)])
@@ -229,6 +231,7 @@ def test_a_gans_two_optimizers_are_watched():
     assert set(fit(gan)) == {"score"}
 
 
+@tensorflow_only
 def test_it_says_so_if_no_gradient_arrives(capsys):
     callback = Callback()
     with pytest.warns(UserWarning, match="No gradient.*optimizer="):

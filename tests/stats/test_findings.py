@@ -56,7 +56,7 @@ def test_a_spike_in_shuffled_data_is_traced_to_its_example(mode):
     assert (spike.layer, spike.skipped) == ("net/only", False)
     close([spike.ratio, history["loss"][spike.step]], [1000 / 4 / window, 750 / window], 0.05)
     assert history["step"].tolist() == list(range(200 // window))
-    assert (stats.worst_batch()[0].numpy() == 1000).all(1).sum() == 1
+    assert (np.asarray(stats.worst_batch()[0]) == 1000).all(1).sum() == 1
     (finding,) = stats.findings()
     assert re.search(r"input of example \d in that batch is \d{3} times", finding.message)
     limit = float(

@@ -1,12 +1,20 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfgradkit as gk
-from tests.support import INTERFACES, close, mirrored, needs_multi_optimizer, rows, through, zeros
+from tests.support import (
+    INTERFACES,
+    close,
+    mirrored,
+    needs_multi_optimizer,
+    rows,
+    tf,
+    through,
+    zeros,
+)
 
 
 def moments(series, decay, debias):

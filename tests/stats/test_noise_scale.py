@@ -3,14 +3,13 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfgradkit as gk
 from tests.stats import zoo
 from tests.stats.test_callback import feed, linear
 from tests.stats.test_gradient_stats import noise
-from tests.support import close, fit, mirrored, mlp, regression
+from tests.support import close, fit, mirrored, mlp, regression, tf
 from tests.training.test_forward_pass import Noise, around, state_of
 
 SGD, Callback = gk.optimizers.SGD, gk.GradientStatsCallback

@@ -7,8 +7,8 @@ import pytest
 import tfgradkit as gk
 from examples import sick_networks
 from tests.stats.test_callback import feed, linear
-from tests.support import close, fit, mlp, regression, zeros
-from tfgradkit.backends.tensorflow import new_plan
+from tests.support import ON_JAX, close, fit, mlp, regression, zeros
+from tfgradkit.backends import backend
 from tfgradkit.bridge.gradients import describe
 from tfgradkit.stats import plot, table
 from tfgradkit.stats.diagnosis import FLAGS, LayerReport
@@ -24,7 +24,7 @@ from tfgradkit.stats.spikes import Call
         ("dead_relus", {"before": "zero", "dead": "zero"}, ["head"]),
         ("deep_sigmoids", {f"sigmoid_{i}": "vanishing" for i in range(6)}, ["sigmoid_15", "head"]),
         ("exploding_recurrence", {"recurrent/simple_rnn_cell": "exploding"}, ["head"]),
-        ("disconnected", {"forgotten": "missing"}, ["used", "head"]),
+        ("disconnected", {"forgotten": "zero" if ON_JAX else "missing"}, ["used", "head"]),
     ],
 )
 def test_sick_networks_get_the_right_flags(network, flagged, clear, capsys):
@@ -72,7 +72,9 @@ def test_routine_overflows_flag_no_layer():
 def test_400_layers_fit_a_screen_with_every_flag_first():
     flags = {**dict.fromkeys(range(200), "vanishing"), 399: "exploding", 300: "zero"}
     reports = [LayerReport(f"layer_{i}", flags.get(i), 1.0, 1.0, 1.0) for i in range(400)]
-    _, shown, more, *_ = table.render("adam", History(new_plan([]), 0.99, True, False), reports, 40)
+    _, shown, more, *_ = table.render(
+        "adam", History(backend.new_plan([]), 0.99, True, False), reports, 40
+    )
     names = [str(cell) for cell in shown.columns[0].cells]
     assert (len(names), names[:3], names[-1]) == (
         40,
@@ -136,7 +138,7 @@ def test_long_labels_tell_blocks_apart():
 
 
 def test_a_long_run_keeps_its_spike_in_a_bounded_heat_map():
-    history = History(new_plan(describe([zeros()])), 0.99, True, False)
+    history = History(backend.new_plan(describe([zeros()])), 0.99, True, False)
     for step in range(100_000):
         norm = 99.0 if step == 12_345 else 1.0
         numbers = (norm, norm, 0.1, np.nan, np.nan, Tally(), np.full(1, norm), None)

@@ -10,11 +10,12 @@ import warnings
 
 import keras
 import numpy as np
-import tensorflow as tf
+import pytest
 from keras import layers, ops
 from sklearn.datasets import load_digits
 
 import tfgradkit as gk
+from tests.support import ON_JAX, tf
 
 Adam, SGD = gk.optimizers.Adam, gk.optimizers.SGD
 BATCH, STEPS, BAD_STEP = 32, 300, 150
@@ -181,16 +182,23 @@ class Gan(keras.Model):
 
 @healthy
 def gan(run):
+    if ON_JAX:
+        pytest.skip("its step is written for TensorFlow")
     flat = run.x.reshape(len(run.x), -1)
     model = Gan(flat.shape[1], run.width)
     return run.train(model, loss=None, data=(flat, run.y), watched=model.both)
 
 
 class Sampling(layers.Layer):
+    def build(self, shape):
+        self.seed = keras.random.SeedGenerator() if ON_JAX else None
+
     def call(self, x):
         mean, log_variance = ops.split(x, 2, 1)
         self.add_loss(ops.mean(ops.sum(mean**2 + ops.exp(log_variance) - log_variance - 1, 1)) / 2)
-        return mean + ops.exp(log_variance / 2) * keras.random.normal(ops.shape(mean))
+        return mean + ops.exp(log_variance / 2) * keras.random.normal(
+            ops.shape(mean), seed=self.seed
+        )
 
 
 @healthy
@@ -212,7 +220,7 @@ def recommender(run):
     inputs = [keras.Input([], dtype="int32") for _ in ids]
     tables = [layers.Embedding(count, run.width)(x) for count, x in zip(ratings.shape, inputs)]
     model = keras.Model(inputs, layers.Dot(1)(tables))
-    return run.train(model, Adam(5e-3, lazy=True), "mse", (ids, ratings[tuple(ids)]))
+    return run.train(model, Adam(5e-3, lazy=not ON_JAX), "mse", (ids, ratings[tuple(ids)]))
 
 
 def two_heads(run, order):
@@ -252,7 +260,7 @@ def a_nan_pixel(run):
 
 @sick("non-finite", "hidden_0")
 def a_square_root_at_zero(run):
-    root = layers.Lambda(lambda x: ops.sqrt(x * ops.cast(x > 0, x.dtype)))
+    root = layers.Lambda(lambda x: ops.sqrt((x + ops.abs(x)) / 2))
     model = run.stack(layers.Flatten(), layers.Dense(run.width, name="hidden_0"), root)
     return run.train(model, Adam(max_consecutive_skips=None))
 
@@ -309,7 +317,7 @@ def an_amplifying_recurrence(run):
     return run.train(model, SGD(0.01, global_clipnorm=1.0), data=(run.x[:1920], run.y[:1920]))
 
 
-@sick("missing", "hidden_0")
+@sick("zero" if ON_JAX else "missing", "hidden_0")
 def a_stopped_gradient(run):
     cut_off = [layers.Dense(run.width, "relu", name="hidden_0"), layers.Lambda(ops.stop_gradient)]
     return run.train(run.stack(layers.Flatten(), *cut_off))

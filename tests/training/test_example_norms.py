@@ -3,15 +3,15 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfgradkit as gk
-from tests.support import close, mirrored, mlp, regression
+from tests.conformance.registry import norm
+from tests.support import ON_JAX, close, mirrored, mlp, regression, tf
 from tests.training.test_forward_pass import state_of
 
 RANDOM = np.random.default_rng(0)
-IMAGES, TOKENS = RANDOM.random((7, 6, 5, 2), "float32"), RANDOM.integers(0, 4, (7, 5))
+IMAGES, TOKENS = RANDOM.random((7, 6, 5, 2), "float32"), RANDOM.integers(0, 4, (7, 5), "int32")
 
 
 def twice(layer):
@@ -38,7 +38,21 @@ BODIES = {
 }
 
 
+def one_by_one_on_jax(model, x, y, weights):
+    import jax
+
+    def loss(values, x, y, weights):
+        others = model.non_trainable_variables, model.metrics_variables
+        return model.compute_loss_and_updates(values, *others, x, y, weights)[0]
+
+    gradient, values = jax.jit(jax.grad(loss)), [x.value for x in model.trainable_weights]
+    examples = zip(x[:, None], y[:, None], weights[:, None])
+    return [norm(gradient(values, *example)) for example in examples]
+
+
 def one_by_one(model, x, y, weights):
+    if ON_JAX:
+        return one_by_one_on_jax(model, x, y, weights)
     norms = []
     for i in range(len(x)):
         with tf.GradientTape() as tape:

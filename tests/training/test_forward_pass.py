@@ -7,11 +7,20 @@ import pathlib
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import tfgradkit as gk
-from tests.support import OLDEST_KERAS, close, fit, mirrored, mlp, regression
+from tests.support import (
+    OLDEST_KERAS,
+    ON_JAX,
+    close,
+    fit,
+    mirrored,
+    mlp,
+    regression,
+    tensorflow_only,
+    tf,
+)
 
 SGD = gk.optimizers.SGD
 X, Y = regression(24)
@@ -91,6 +100,7 @@ def test_the_search_finds_the_layers_that_are_known_to_assign():
 
 
 @pytest.mark.parametrize("name", sorted(KINDS))
+@tensorflow_only
 def test_every_layer_that_keras_ships_keeps_what_it_assigns(name):
     if OLDEST_KERAS and name == "RandAugment":
         pytest.skip("there it draws from Python's generator at each call, a symbolic one included")
@@ -164,6 +174,7 @@ def test_slices_are_refused_where_no_order_of_assignments_is_exact():
         gk.prepare(recurrent, micro_batch_size=2).train_on_batch(x[:4], np.ones(4))
 
 
+@tensorflow_only
 def test_a_stateful_layer_carries_its_state_through_a_traced_window():
     def trained(package, prepare):
         model, x = around(layers.SimpleRNN)
@@ -178,6 +189,9 @@ class Noise(layers.Layer):
     def __init__(self, draw, penalty=None):
         super().__init__()
         self.draw, self.penalty = draw, penalty
+        if ON_JAX:  # There Keras refuses a draw without a seed.
+            self.seed = keras.random.SeedGenerator(0)
+            self.draw = lambda shape: draw(shape, seed=self.seed)
 
     def call(self, x):
         noisy = x + self.draw(ops.shape(x))
@@ -193,12 +207,14 @@ def draws(model, **arguments):
 
 @pytest.mark.parametrize("size", [None, 4])
 @pytest.mark.parametrize("draw", [keras.random.normal, tf.random.normal], ids=["keras", "tf"])
+@tensorflow_only
 def test_unseeded_noise_is_fresh_at_each_step(draw, size):
     model = gk.prepare(holding(lambda: Noise(draw), SGD(0.0)), micro_batch_size=size)
     assert len(set(draws(model, epochs=3))) == 3
 
 
 @pytest.mark.parametrize("draw", [keras.random.normal, tf.random.normal], ids=["keras", "tf"])
+@tensorflow_only
 def test_the_trial_moves_no_random_stream(draw):
     def run(prepare):
         keras.backend.clear_session(free_memory=False)

@@ -7,24 +7,27 @@ import hypothesis
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import strategies as st
 from keras import callbacks, layers
 
 import tfgradkit as gk
 from tests.support import (
     INTERFACES,
+    ON_JAX,
+    STALLED,
     close,
     fit,
     mirrored,
     mlp,
     needs_multi_optimizer,
     regression,
+    tensorflow_only,
+    tf,
     through,
 )
 from tfgradkit.bridge.snapshots import Snapshot
 
-SGD, Stalled = gk.optimizers.SGD, tf.errors.InvalidArgumentError
+SGD, Stalled = gk.optimizers.SGD, STALLED
 X, Y = regression(24)
 pytestmark = pytest.mark.filterwarnings("ignore:An update was skipped")
 
@@ -50,7 +53,7 @@ class OwnStep(keras.Sequential):
 
 
 class OwnFunction(OwnStep):
-    train_step = tf.function(OwnStep.train_step)
+    train_step = None if ON_JAX else tf.function(OwnStep.train_step)
 
 
 class Gan(keras.Model):
@@ -71,6 +74,8 @@ class Gan(keras.Model):
 
 
 def made(case, package, folder):
+    if ON_JAX and case in ("gan", "own step", "own function"):
+        pytest.skip("its step is written for TensorFlow")
     if case == "gan":
         (model := Gan(package)).compile()
         return model
@@ -142,7 +147,7 @@ def half_precision(optimizer):
 
 def test_mixed_float16_stalls_with_an_error_that_names_weights():
     model = half_precision(SGD())
-    with pytest.raises(Stalled, match="101 updates in a row.*kernel"):
+    with pytest.raises(Stalled, match=f"{128 if ON_JAX else 101} updates in a row.*kernel"):
         fit(model, np.full((200, 4), np.nan), np.zeros(200), batch_size=1)
 
 
@@ -172,7 +177,7 @@ def test_a_scaler_that_stays_keras_own_cannot_stall_in_silence():
 
 @pytest.mark.parametrize("case", ["plain", "gan"])
 def test_under_xla_a_stall_is_an_error_soon_after_the_limit(case):
-    model = Gan(gk) if case == "gan" else mlp()
+    model = made(case, gk, None) if case == "gan" else mlp()
     model.compile("sgd" if case == "gan" else SGD(), "mse", jit_compile=True)
     with pytest.raises(Stalled, match="128 updates in a row"):
         fit(model, np.full((400, 4), np.nan), np.zeros((400, 1)), batch_size=2, epochs=200)
@@ -256,6 +261,7 @@ def test_the_last_window_lands_on_the_real_weights_and_not_on_swapped_ones():
     close(descend(constant_gradient(optimizer), 5, swap), -2.25)
 
 
+@tensorflow_only
 @pytest.mark.parametrize("period", [None, 2])
 def test_a_frozen_layer_is_not_overwritten_by_its_old_average(period):
     fit(model := mlp(optimizer := SGD(0.1, use_ema=True, ema_overwrite_frequency=period)))
@@ -284,7 +290,10 @@ def test_any_bad_value_ends_in_a_finite_model_or_a_clear_error(random):
     blocks = random.sample(sorted(BLOCKS), 3)
     modes = ["plain", "eager", "xla", "prepared", "window", "replicas", "slices"]
     mode = random.choice(modes[:5] if "stateful" in blocks else modes)
+    mode = "slices" if ON_JAX and mode == "replicas" else mode
     policy = random.choice(["float32", "float32", "mixed_float16", "mixed_bfloat16", "float16"])
+    if ON_JAX and policy == "float16" and "stateful" in blocks:
+        policy = "mixed_float16"  # JAX has no orthogonal initializer in float16.
     rule = random.choice(["SGD", "Adam", "Adagrad", "RMSprop"])
     values = np.random.default_rng(0).normal(size=(3, 16, 2, 3)).astype("float32")
     data = {"x": values[0], "y": values[1, :, :, :1], "weight": abs(values[2, :, :, 0])}
@@ -303,16 +312,24 @@ def test_any_bad_value_ends_in_a_finite_model_or_a_clear_error(random):
         model = keras.Model(inputs, layers.Dense(1)(hidden))
         window = 3 if mode == "window" else None
         optimizer = getattr(gk.optimizers, rule)(0.01, gradient_accumulation_steps=window)
-        model.compile(optimizer, "mse", run_eagerly=mode == "eager", jit_compile=mode == "xla")
+        compiles = mode == "xla" or (ON_JAX and mode != "eager")
+        model.compile(optimizer, "mse", run_eagerly=mode == "eager", jit_compile=compiles)
     if mode in ("prepared", "slices"):
         gk.prepare(model, micro_batch_size=2 if mode == "slices" else None)
     batches = ((data["x"], np.arange(32).reshape(16, 2) % 5), data["y"], data["weight"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            model.fit(tf.data.Dataset.from_tensor_slices(batches).batch(4, True), verbose=0)
+            parts = (
+                keras.tree.map_structure(lambda x, i=i: x[i : i + 4], batches)
+                for i in range(0, 16, 4)
+            )
+            model.fit(
+                parts if ON_JAX else tf.data.Dataset.from_tensor_slices(batches).batch(4, True),
+                verbose=0,
+            )
         except Stalled as error:
-            assert "Training has stalled" in error.message
+            assert "Training has stalled" in str(error)
     states = [x for layer in model.layers for x in getattr(layer, "states", [])]
     for variable in [*model.weights, *states, *model.optimizer.variables]:
         if "log_scale" not in variable.name:

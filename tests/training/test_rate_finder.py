@@ -4,13 +4,12 @@ import io
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfgradkit as gk
 from tests.optimizers.test_loading import WithoutConfig
 from tests.stats import zoo
-from tests.support import close, fit, mirrored, mlp, regression
+from tests.support import close, fit, mirrored, mlp, regression, tf
 from tests.training.test_forward_pass import Noise
 from tfgradkit.training import rate_finder
 

@@ -2,12 +2,11 @@ from collections.abc import Mapping
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tfgradkit as gk
-from tests.support import INTERFACES, close, through
+from tests.support import INTERFACES, STALLED, close, tf, through
 
 
 @given(st.integers(1, 12), st.integers(1, 15), st.sampled_from(["slice_size", "num_slices"]))
@@ -118,7 +117,7 @@ def test_errors_give_the_lengths():
         gk.sliced(lambda a, b: a[0] + b[0], slice_size=2),
         input_signature=[tf.TensorSpec([None])] * 2,
     )
-    with pytest.raises(tf.errors.InvalidArgumentError, match="3 4"):
+    with pytest.raises(STALLED, match="3 4"):
         traced(tf.ones(3), tf.ones(4))
     with pytest.raises(ValueError, match="axis 0"):
         gk.sliced(np.sum, slice_size=2, reduce="concat")(np.ones(3))

@@ -66,7 +66,7 @@ def by_position(
     return entries
 
 
-def _dense(grad: Grad) -> Array:
+def _dense(grad: Array) -> Array:
     return backend.exactly_as(grad, grad.dtype)
 
 
@@ -105,7 +105,7 @@ def as_given(part: Part, original: Grad) -> Grad:
     dtype = getattr(original, "dtype", values.dtype).name
     values = backend.exactly_as(values, backend.held_dtype(dtype)) if "float" in dtype else values
     is_sparse = part.rows is not None and backend.is_sparse(original)
-    return backend.as_sparse(values, part.rows, original) if is_sparse else values
+    return backend.as_sparse(values, part, original) if is_sparse else values
 
 
 def _checked(grad: Grad, weight: Weight) -> Grad:

@@ -121,7 +121,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
                 watch = watches[name] = next(free, None) or Watch(setup)
                 prefix = f"{name}_" if len(targets) > 1 else ""
                 undo.callback(watch.stop)
-                board = writer and Board(writer, prefix, self.log_every, self.keys)
+                board = Board(writer, prefix, self.log_every, self.keys) if writer else None
                 watch.start(earlier.get(inner), pace, board)
             undo.callback(self._histories)
             self._undo, self._watches, self._last = undo.pop_all(), watches, watches
@@ -134,7 +134,6 @@ class GradientStatsCallback(keras.callbacks.Callback):
         session.join(self)
         session.begin_epoch(epoch, (self.params or {}).get("steps"))
         for watch in self._watches.values():
-            watch.drain()
             watch.recorder.begin_epoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

@@ -35,8 +35,8 @@ _OF_FLAGS = {
     ),
     "zero": (
         "is exactly 0",
-        "Units in or after it never fire, or its weights began at 0. Check the initial weights and "
-        "biases, lower the rate, or use a leaky activation.",
+        "Units in or after it never fire, its weights began at 0, or the loss does not use it. "
+        "Check the initial weights and biases, lower the rate, or use a leaky activation.",
     ),
     "vanishing": (
         "is too small to teach it anything",

@@ -114,7 +114,8 @@ class Moments:
         if decay is None:
             return np.ones_like(before)
         # A weight without a gradient keeps its total; and a total that has reached 1 stays there.
-        return np.where((after == before) & (before < 1 - 1e-9), 1, decay**updates)
+        rounding = max(1e-9, np.finfo(self.plan.arithmetic.wide).eps / (1 - decay))
+        return np.where((after == before) & (before < 1 - rounding), 1, decay**updates)
 
     def sums(self) -> Sums:
         return Sums(*ops.unstack(backend.read(self._sums)))

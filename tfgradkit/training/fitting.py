@@ -35,7 +35,8 @@ def _make_train_function(make: Callable[..., object], model: keras.Model, force:
     result = make(model, force)
     # Where a step is given all its state, it has no twin that the model does not hold.
     may_hide_twins = not (_keras.has_stock_step(model) or backend.threads_state)
-    if is_new and (_twins_held_by(model) or may_hide_twins):
+    is_prepared = isinstance(model.train_step, TrainStep)
+    if is_new and (_twins_held_by(model) or may_hide_twins or is_prepared):
         model.train_function = GuardedFunction(model, _Family(make, model.train_step))
         if isinstance(getattr(model, "optimizer", None), LossScaleOptimizer):
             _keras.save_with_compiled_optimizer(model)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
-from tqdm.auto import tqdm
 
 from tfgradkit import _keras
 from tfgradkit._keras import Logs
@@ -23,6 +22,7 @@ from tfgradkit.training import batches
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from tqdm.auto import tqdm
 
 _SMOOTHED_OVER = 9  # Steps, around each one, so that the curve does not lag.
 
@@ -81,6 +81,8 @@ def find_learning_rate(
         >>> 0.02 < sweep.suggestion < 0.5
         True
     """
+    from tqdm.auto import tqdm  # Late, so that the rest needs nothing that Keras does not.
+
     batches.check("find_learning_rate", model, batch_size)
     low = checks.number("low", low, above=0)
     rates = np.geomspace(

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
 from keras import ops
-from numpy.typing import DTypeLike
 
 from tfgradkit._types import Array
 from tfgradkit.backends.jax.scopes import is_eager
@@ -55,7 +55,9 @@ def as_real(values: Array) -> Array:
 
 
 def as_gradient(grad: object, dtype_hint: str) -> Array:
-    return ops.convert_to_tensor(grad, None if hasattr(grad, "dtype") else dtype_hint, sparse=False)
+    """An unused weight's is a constant, and XLA would merge its norm's scales into an infinity."""
+    grad = ops.convert_to_tensor(grad, None if hasattr(grad, "dtype") else dtype_hint, sparse=False)
+    return grad if is_eager() else jax.lax.optimization_barrier(grad)
 
 
 def dense_shape(grad: Array) -> tuple[int, ...]:

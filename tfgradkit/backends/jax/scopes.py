@@ -31,7 +31,8 @@ def is_eager() -> bool:
 
 
 def inside_xla() -> bool:
-    return not is_eager()
+    """Or in a train step that is not compiled, where an error would lose the state too."""
+    return not is_eager() or any(isinstance(scope, _Outermost) for scope in _chain())
 
 
 def is_usable(array: Array) -> bool:
@@ -44,7 +45,7 @@ def eagerly(function: Callable[[], T], device: object = None) -> T:
     if is_eager() and not get_stateless_scope():
         return function()
     distribution = keras.distribution.distribution()
-    with ThreadPoolExecutor(1, "", keras.distribution.set_distribution, [distribution]) as thread:
+    with ThreadPoolExecutor(1, "", keras.distribution.set_distribution, (distribution,)) as thread:
         return thread.submit(function).result()
 
 
@@ -60,7 +61,7 @@ def current(variable: keras.Variable) -> Array:
     for scope in _chain():
         if (value := scope.state_mapping.get(id(variable))) is not None:
             return value
-    if isinstance(scope, Scope) and variable._value is not None:
+    if isinstance(scope, _Outermost) and variable._value is not None:
         scope.unknown[id(variable)] = variable
     return variable._value
 
@@ -85,7 +86,6 @@ class Scope(keras.StatelessScope):
         super().__init__(collect_losses=True, initialize_variables=False)
         self.state_mapping = {id(variable): value for variable, value in values}
         self.written: dict[int, keras.Variable] = {}
-        self.unknown: dict[int, keras.Variable] = {}  # Read, and in no scope of the chain.
 
     def get_current_value(self, variable: keras.Variable) -> Array:
         return current(variable)
@@ -151,6 +151,12 @@ def gradient(
     return grads, extra
 
 
+class _Outermost(Scope):
+    def __init__(self, values: Iterable[tuple[keras.Variable, Array]]) -> None:
+        super().__init__(values)
+        self.unknown: dict[int, keras.Variable] = {}  # Read, and in no scope of the chain.
+
+
 class _NeedsMore(Exception):
     """A trace has met variables that it was not given."""
 
@@ -173,7 +179,7 @@ class Threaded:
         self._compiled = compiler(self._pure)
 
     def _pure(self, values: list[Array], *args: Nest) -> tuple[Nest, list[Array | None]]:
-        with Scope(zip(self._variables, values)) as scope:
+        with _Outermost(zip(self._variables, values)) as scope:
             result = self._function(*args)
         known = set(map(id, self._variables))
         if more := [x for key, x in (scope.unknown | scope.written).items() if key not in known]:

@@ -56,7 +56,7 @@ def loop(
         sums = None if concat else jax.tree.map(jnp.add, sums, results)
         return (sums, scope.values(written)), results if concat else None
 
-    start = None if concat else tails, first.values(written)
+    start: Nest = None if concat else tails, first.values(written)
     (sums, values), heads = jax.lax.scan(body, start, jnp.arange(count))
     for pair in zip(written, values):
         put(*pair)

@@ -125,7 +125,7 @@ class Writes:
 
 class _Alias(keras.Variable):
     def __init__(self, variable: keras.Variable, **changes: object) -> None:
-        vars(self).update(vars(variable), _value=None, stands_for=variable, **changes)
+        self.__dict__.update(vars(variable), _value=None, stands_for=variable, **changes)
 
     @property
     def value(self) -> Array:

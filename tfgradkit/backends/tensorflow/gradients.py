@@ -57,7 +57,7 @@ def is_sparse(grad: Grad) -> bool:
     return isinstance(grad, tf.IndexedSlices)
 
 
-def dense_shape(grad: Grad) -> tuple[int | None, ...]:
+def dense_shape(grad: tf.Tensor | tf.IndexedSlices) -> tuple[int | None, ...]:
     if not isinstance(grad, tf.IndexedSlices):
         return tuple(grad.shape)
     known = None if grad.dense_shape is None else tf.get_static_value(grad.dense_shape)
@@ -95,8 +95,9 @@ def summed(group: Group, rows: Rows, values: tf.Tensor) -> Part:
     return Part(group, values, rows._replace(ids=ids))
 
 
-def as_sparse(values: tf.Tensor, rows: Rows, like: tf.IndexedSlices) -> tf.IndexedSlices:
-    ids = tf.cast(tf.maximum(rows.ids, 0), like.indices.dtype)
+def as_sparse(values: tf.Tensor, part: Part, like: tf.IndexedSlices) -> tf.IndexedSlices:
+    assert isinstance(part.rows, Rows)
+    ids = tf.cast(tf.maximum(part.rows.ids, 0), like.indices.dtype)
     return tf.IndexedSlices(values, ids, like.dense_shape)
 
 

@@ -1,0 +1,95 @@
+"""Checks the law on whatever device JAX finds, and times the step there.
+
+python -m benchmarks.device
+
+It needs Keras, JAX and PyTorch, and no TensorFlow. Optax is timed if it is installed.
+"""
+
+import argparse
+import importlib.util
+import os
+import tempfile
+import warnings
+
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
+
+import jax
+import keras
+import numpy as np
+
+import tfgradkit as gk
+from benchmarks import peers, timing
+from benchmarks.weight_sets import SETS, TUNED
+from tests.conformance import on_jax
+from tests.conformance.harness import expected
+from tests.conformance.registry import CASES
+
+
+def check_the_law():
+    cases = {name: case for name, case in CASES.items() if not case.lazy}
+    modes = {name: mode for name, mode in on_jax.MODES.items() if mode.interface == "xla"}
+    warnings.filterwarnings("ignore", "An update was skipped")
+    with jax.default_matmul_precision("highest"), tempfile.TemporaryDirectory() as folder:
+        for name, case in cases.items():
+            oracle = expected(case)
+            for label, mode in modes.items():
+                tolerance = 4e-3 if mode.dtype == "bfloat16" or name == "Muon" else 1e-4
+                for pair in zip(on_jax.Run(case, mode).whole(folder), oracle):
+                    np.testing.assert_allclose(
+                        *pair, tolerance, tolerance / 10, err_msg=f"{name}, {label}"
+                    )
+    print(f"The law holds for {len(cases)} cases in {len(modes)} modes.")
+
+
+def keras_step(shapes, package, statistics=False):
+    weights = [keras.Variable(x) for x in peers.random_arrays(shapes)]
+    optimizer, stats = package.optimizers.Adam(1e-4, global_clipnorm=1.0), gk.GradientStats()
+    optimizer.build(weights)
+    if statistics:
+        stats.attach(optimizer)
+
+    def update(state, grads):
+        with keras.StatelessScope(zip(stats.variables, state[2])) as scope:
+            new = optimizer.stateless_apply(state[1], grads, state[0])
+        return *new, list(map(scope.get_current_value, stats.variables))
+
+    groups = (weights, optimizer.variables, stats.variables)
+    return peers.jitted(update, tuple([x.value for x in group] for group in groups), shapes)
+
+
+def time_the_step(sets):
+    import torch
+
+    device, rows = "cuda" if torch.cuda.is_available() else "cpu", []
+    for name in sets:
+        shapes = SETS[name]()
+        steps = {"stock": keras_step(shapes, keras), "PyTorch": peers.pytorch_step(shapes, device)}
+        if importlib.util.find_spec("optax"):
+            steps["Optax"] = peers.optax_step(shapes, guard=True)
+        ours = {"gk": keras_step(shapes, gk), "statistics": keras_step(shapes, gk, True)}
+        times = timing.race(steps | ours)
+        ratios = [timing.against(times, peer, own) for own in ours for peer in steps]
+        rows.append([name, times["gk"], *ratios])
+    columns = ["weights", "ms", *steps, *(f"{peer}, ours with statistics" for peer in steps)]
+    timing.show(f"Global clip, guard and Adam; PyTorch on {device}", columns, rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--sets", nargs="+", choices=SETS, default=[*TUNED, "ResNet50", "MobileNetV3"]
+    )
+    parser.add_argument("--only", choices=["law", "step"])
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each thing timed")
+    args = parser.parse_args()
+    timing.SECONDS = args.seconds
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Keras {keras.__version__}")
+    if args.only != "step":
+        check_the_law()
+    if args.only != "law":
+        time_the_step(args.sets)
+
+
+if __name__ == "__main__":
+    main()
