@@ -6,6 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "agg")
 if os.environ.get("KERAS_BACKEND") == "jax":
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
     sys.modules["tensorflow"] = None  # The library must do without it.
 
 import hypothesis

@@ -9,6 +9,7 @@ nav:
   - schedules.md
   - statistics.md
   - diagnosis.md
+  - jax.md
   - datasets.md
   - speed.md
   - switching.md

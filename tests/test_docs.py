@@ -16,6 +16,7 @@ from tfgradkit.datasets import mnist
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+del CODE["jax.md"]  # It runs with JAX's tests.
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,8 @@ OPTIMIZER = [
 ]  # fmt: skip
 MODEL = [
     "_call_has_training_arg", "_compute_loss", "_symbolic_build", "_compile_loss", "_loss_tracker",
-    "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers", "_layers", "_losses",
-    "_trainable", "_initial_epoch", "_functional",
+    "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers", "_layers",
+    "_get_own_losses", "_trainable", "_initial_epoch", "_functional",
 ]  # fmt: skip
 NAMES = {
     "optimizer": OPTIMIZER,
@@ -121,10 +121,12 @@ def test_the_hooks_that_are_known_by_name_exist():
     assert known <= set(dir(keras.Optimizer))
 
 
-def test_there_are_at_most_ten_patches():
+@pytest.mark.parametrize("other", ["jax", "tensorflow"])
+def test_a_back_end_has_at_most_ten_patches(other):
     calls = [
         getattr(node.func, "attr", getattr(node.func, "id", None))
         for path in SOURCES
+        if other not in path.parts
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call)
     ]

@@ -15,7 +15,7 @@ if TYPE_CHECKING or keras.config.backend() in ("tensorflow", "jax"):
     from tfgradkit import clipping, optimizers
     from tfgradkit.optimizers import GradientMixin, WeightSpec
     from tfgradkit.stats import GradientStats, GradientStatsCallback
-    from tfgradkit.training import (
+    from tfgradkit.training import (  # type: ignore[no-redef]
         LazyDict,
         example_norms,
         find_learning_rate,

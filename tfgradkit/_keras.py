@@ -189,9 +189,9 @@ def tap_stock_optimizer(
     return patch(optimizer, build=built, _backend_apply_gradients=updated, **more)
 
 
-def tap_of(optimizer: keras.Optimizer) -> Hook:
+def tap_of(optimizer: keras.Optimizer) -> Hook | None:
     """The `before_update` that is in effect."""
-    return optimizer._backend_apply_gradients.before_update
+    return getattr(vars(optimizer).get("_backend_apply_gradients"), "before_update", None)
 
 
 # Saving

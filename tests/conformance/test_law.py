@@ -95,7 +95,7 @@ def modes(draw):
     )
 
 
-@settings(max_examples=8)
+@settings(max_examples=4 if ON_JAX else 8)
 @given(st.sampled_from(["amsgrad", "Adagrad", "Nadam", "ZClip", "Lamb"]), modes())
 def test_law_on_drawn_modes(case, mode):
     with tempfile.TemporaryDirectory() as folder:

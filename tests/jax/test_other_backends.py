@@ -45,8 +45,9 @@ print(model.evaluate(train, verbose=0))
 if keras.config.backend() != "numpy":
     model.fit(train, shuffle=False, verbose=0)
 try:
-    print(gk.optimizers.Adam)
-except ImportError as error:
+    import tensorflow as tf
+    tf.train.Checkpoint(optimizer=gk.optimizers.Adam())
+except (ImportError, ValueError) as error:
     print(error)
 """
 
@@ -56,4 +57,4 @@ except ImportError as error:
 def test_schedules_and_loaders_work_on_any_backend(name, tmp_path):
     folder = write_idx(tmp_path / "mnist", lambda name: name, classes=10)
     out = output_of(start_python("-c", _SCHEDULES_AND_LOADERS, folder, KERAS_BACKEND=name))
-    assert ("not supported on Keras's" in out) == (name != "jax")
+    assert ("use `model.save`" if name == "jax" else "not supported on Keras's") in out

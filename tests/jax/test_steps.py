@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 
 import jax
 import keras
@@ -132,6 +133,16 @@ def test_fit_carries_variables_that_keras_knows_nothing_of():
     close(stats.result()["grad_norm"], 1)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_statistics_that_are_attached_to_a_stock_optimizer_work_in_fit(scaled):
+    optimizer = keras.optimizers.SGD(1.0)
+    model = constant_gradient(
+        keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+    )
+    stats = gk.GradientStats().attach(model.optimizer)
+    close([descend(model, 4), stats.result()["grad_norm"]], [-4, 1])
+
+
 class OwnStep(keras.Sequential):
     def train_step(self, state, data):
         logs, state = super().train_step(state, data)
@@ -231,6 +242,13 @@ def test_the_quickstart_runs_unchanged(capsys):
     out = " ".join(capsys.readouterr().out.split())
     assert "brightest pixel is 255" in out
     assert float(out.split()[-1]) > 0.85
+
+
+def test_the_docs_programs_run():
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.S):
+        exec(block, names)
+    assert int(names["model"].optimizer.iterations) == 2
 
 
 def test_the_loaders_say_that_they_need_tensorflow():

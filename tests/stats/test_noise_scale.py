@@ -119,6 +119,12 @@ def test_a_key_that_cannot_apply_or_is_not_chosen_is_left_out():
         Callback(keys=["norm"])
 
 
+def test_a_model_that_was_built_on_a_batch_has_one():
+    model = keras.Sequential([layers.Dense(1)])
+    model(regression(8)[0]), model.compile(SGD(0.0), "mse")
+    assert fit(model, epochs=5, callbacks=[Callback(probe_every=1)])["grad_noise_scale"][-1] > 0
+
+
 def test_a_model_that_fails_on_half_a_batch_trains_on_with_a_warning():
     fixed = layers.Lambda(lambda x: keras.ops.reshape(x, [8, 4]), output_shape=(4,))
     model = keras.Sequential(

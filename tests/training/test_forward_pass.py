@@ -189,7 +189,7 @@ class Noise(layers.Layer):
     def __init__(self, draw, penalty=None):
         super().__init__()
         self.draw, self.penalty = draw, penalty
-        if ON_JAX:  # There Keras refuses a draw without a seed.
+        if ON_JAX and draw is keras.random.normal:  # There Keras refuses a draw without a seed.
             self.seed = keras.random.SeedGenerator(0)
             self.draw = lambda shape: draw(shape, seed=self.seed)
 

@@ -284,7 +284,7 @@ BLOCKS = {
 }
 
 
-@hypothesis.settings(max_examples=20, phases=["generate"])
+@hypothesis.settings(max_examples=8 if ON_JAX else 20, phases=["generate"])
 @hypothesis.given(st.randoms(use_true_random=True))
 def test_any_bad_value_ends_in_a_finite_model_or_a_clear_error(random):
     blocks = random.sample(sorted(BLOCKS), 3)

@@ -106,9 +106,12 @@ class Estimator:
         changes: dict[Group, Shift | NewRows] = {}
 
         def shift(part: Part) -> Array:
-            direction = arithmetic.gated(means[part.group] - part.dense(), inverses[part.group])
-            changes[part.group] = Shift(direction, rates[part.group])
-            return arithmetic.half_squares(direction, part.group.axes)
+            group = part.group
+            direction, half = arithmetic.gap(
+                means[group], part.dense(), inverses[group], group.axes
+            )
+            changes[group] = Shift(direction, rates[group])
+            return half
 
         parts = gradient.settled().parts
         dense = {x.group: plan.at(x.group, shift, x) for x in parts if x.group not in tables}

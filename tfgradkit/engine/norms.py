@@ -32,6 +32,11 @@ class Arithmetic:
         """Half the plain sum of squares, as `l2_loss` gives it. It can overflow or vanish."""
         return ops.sum(values * values, axes) / 2
 
+    def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
+        """Their difference, `gated` by `factor`, and its `half_squares`."""
+        difference = self.gated(first - second, factor)
+        return difference, self.half_squares(difference, axes)
+
     def norm(self, values: Array, axes: Axes) -> Array:
         """The 2-norm, as `wide`, whatever the size of the entries."""
         largest = ops.cast(_largest(ops.abs(values), axes), self.wide)

@@ -452,6 +452,9 @@ class GradientMixin(keras.Optimizer):
         if archive := migration.find_state(store, self):
             self.__parts.saver.offer(archive)
 
+    def __repr__(self) -> str:
+        return super().__repr__() + backend.ON_CHECKPOINTS
+
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: object) -> dict:
         children = backend.foreign_children(super()._trackable_children())
         if save_type == "checkpoint":

@@ -36,7 +36,8 @@ class Adadelta(GradientMixin, keras.optimizers.Adadelta):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -72,7 +73,8 @@ class Adafactor(GradientMixin, keras.optimizers.Adafactor):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -111,7 +113,8 @@ class Adagrad(GradientMixin, keras.optimizers.Adagrad):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -147,7 +150,8 @@ class Adam(GradientMixin, keras.optimizers.Adam):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -185,7 +189,8 @@ class AdamW(GradientMixin, keras.optimizers.AdamW):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -223,7 +228,8 @@ class Adamax(GradientMixin, keras.optimizers.Adamax):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -260,7 +266,8 @@ class Ftrl(GradientMixin, keras.optimizers.Ftrl):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -300,7 +307,8 @@ class Lamb(GradientMixin, keras.optimizers.Lamb):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -337,7 +345,8 @@ class Lion(GradientMixin, keras.optimizers.Lion):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -373,7 +382,8 @@ class Muon(GradientMixin, keras.optimizers.Muon):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -421,7 +431,8 @@ class Nadam(GradientMixin, keras.optimizers.Nadam):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -458,7 +469,8 @@ class RMSprop(GradientMixin, keras.optimizers.RMSprop):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -496,7 +508,8 @@ class SGD(GradientMixin, keras.optimizers.SGD):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """
@@ -532,7 +545,8 @@ class ScheduleFreeAdamW(GradientMixin, keras.optimizers.ScheduleFreeAdamW):
     Args:
         clip: A clipper from `gk.clipping`, or a list of them, applied in order.
         max_consecutive_skips: An update that is not finite is skipped and counted. One more than
-            this many in a row raises `tf.errors.InvalidArgumentError`. `None`: never.
+            this many in a row raises `tf.errors.InvalidArgumentError`, or on JAX
+            `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
     """

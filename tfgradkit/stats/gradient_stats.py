@@ -122,6 +122,8 @@ class GradientStats(backend.Checkpointed):
                 feed = _Feed(self._moments_for)
                 feed.undo = taps.tap(inner, feed)
                 self._feeds[inner] = feed
+        if backend.threads_state and type(optimizer) is keras.optimizers.LossScaleOptimizer:
+            backend.on_stock_scaler(optimizer, lambda *_: None)  # It is idle without a tap.
         return self
 
     def detach(self) -> None:

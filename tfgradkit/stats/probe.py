@@ -30,8 +30,12 @@ def applies_to(model: keras.Model) -> bool:
     """Whether the model's gradient is known, and it can take half a batch."""
     if not (_keras.has_stock_step(model) or isinstance(model.train_step, TrainStep)):
         return False
-    fixed = any(x.shape[:1] != (None,) for x in _keras.symbolic_inputs(model))
-    return not fixed and not any(getattr(x, "stateful", False) for x in _keras.all_layers(model))
+    return not any(getattr(x, "stateful", False) for x in _keras.all_layers(model))
+
+
+def has_fixed_batch(model: keras.Model) -> bool:
+    """It may not mean it: a `Sequential` without an `Input` takes its first batch's size."""
+    return any(x.shape[:1] != (None,) for x in _keras.symbolic_inputs(model))
 
 
 class Products(NamedTuple):

@@ -210,6 +210,8 @@ class Watch:
             finish = self._probe.begin(other, rows)
         except Exception as error:  # A statistic must not end the run.
             self._probes = False
+            if probe.has_fixed_batch(self.setup.model):
+                return
             warnings.warn(
                 "The noise scale cannot be measured, as the model failed on half a batch: "
                 f"{error!r:.300}. Pass `probe_every=None` to do without it.",

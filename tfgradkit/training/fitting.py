@@ -31,16 +31,23 @@ _MOST_TRIALS = 8
 
 def _make_train_function(make: Callable[..., object], model: keras.Model, force: bool) -> object:
     """Leaves alone a model whose step is Keras's own and whose optimizer is a stock one."""
-    is_new = force or model.train_function is None
+    is_new = (force or model.train_function is None) and not backend.is_threaded(model)
     result = make(model, force)
     # Where a step is given all its state, it has no twin that the model does not hold.
     may_hide_twins = not (_keras.has_stock_step(model) or backend.threads_state)
-    is_prepared = isinstance(model.train_step, TrainStep)
-    if is_new and (_twins_held_by(model) or may_hide_twins or is_prepared):
+    if is_new and (_twins_held_by(model) or may_hide_twins or _needs_threading(model)):
         model.train_function = GuardedFunction(model, _Family(make, model.train_step))
         if isinstance(getattr(model, "optimizer", None), LossScaleOptimizer):
             _keras.save_with_compiled_optimizer(model)
     return result
+
+
+def _needs_threading(model: keras.Model) -> bool:
+    """Whether a stock optimizer's step has state or a refusal that Keras's function would lose."""
+    if not backend.threads_state:
+        return False
+    is_tapped = any(map(_keras.tap_of, loss_scale.rules(model.optimizer)))
+    return is_tapped or isinstance(model.train_step, TrainStep)
 
 
 def install() -> None:

@@ -56,6 +56,7 @@ from tfgradkit.backends.jax.fitting import (
     bytes_of,
     call_step,
     call_train_function,
+    is_threaded,
     joined,
     on_stock_scaler,
     shares,
@@ -100,5 +101,7 @@ from tfgradkit.backends.jax.variables import (
     standing_in,
 )
 
+# It ends an optimizer's `repr`, the one way into the error that TensorFlow gives.
+ON_CHECKPOINTS = " (on JAX: not for a tf.train.Checkpoint; use `model.save`)"
 threads_state = True
 has_sparse_gradients = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,7 @@ from keras import ops
 from tfgradkit._types import Array
 from tfgradkit.backends.jax.scopes import is_eager
 from tfgradkit.core.weights import Weight
-from tfgradkit.engine.norms import Arithmetic
+from tfgradkit.engine.norms import Arithmetic, Axes
 from tfgradkit.engine.plan import Plan, Settings
 
 as_complex = jax.lax.complex
@@ -81,9 +82,21 @@ class _Arithmetic(Arithmetic):
         """Eagerly each conditional would be compiled, and on a GPU it waits for the host."""
         return not is_eager() and jax.default_backend() == "cpu"
 
+    def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
+        """Worked out twice, and the sum first, so that XLA neither stores it nor copies `first`."""
+        half = jnp.where(factor == 0, 0, self.half_squares((second - first) * factor, axes))
+        return self.gated(first - second, jnp.where(half < 0, 0, factor)), half
+
 
 def new_plan(
     weights: Sequence[Weight], settings: Sequence[Settings] | None = None, stack: bool = True
 ) -> Plan:
     """Nothing is stacked, so that each weight's state is sharded as the weight is."""
-    return Plan(weights, _Arithmetic(), settings, stack=False)
+    arithmetic = _Arithmetic()
+    held = [
+        dataclasses.replace(x, gradient_dtype=arithmetic.wide)
+        if x.gradient_dtype == "float64"
+        else x
+        for x in settings or ()
+    ]
+    return Plan(weights, arithmetic, held, stack=False)

@@ -86,6 +86,11 @@ def train_function(
     return run
 
 
+def is_threaded(model: keras.Model) -> bool:
+    """Whether the train function that is being made is `train_function`'s own."""
+    return isinstance(getattr(model.train_step, "__self__", None), Threaded)
+
+
 class _Handover:
     """The state that `fit` was last given. It passes another after a callback has had the model."""
 
@@ -148,12 +153,14 @@ def on_stock_scaler(scaler: keras.Optimizer, on_skip: Hook) -> Callable[[], None
 
     So the rule's tap is shown the gradient beforehand, and finds out a skip by itself.
     """
-    apply, inner = scaler.stateless_apply, scaler.inner_optimizer
+    apply, inner = functools.partial(type(scaler).stateless_apply, scaler), scaler.inner_optimizer
 
     def tapped(own: list[Array], grads: list[Array], weights: list[Array]) -> Nest:
+        if (tap := _keras.tap_of(inner)) is None:
+            return apply(own, grads, weights)
         with Scope(zip(scaler.variables, own)) as scope:
             scale = current(scaler.dynamic_scale)
-            _keras.tap_of(inner)([grad / scale for grad in grads], _keras.weights_of(inner))
+            tap([grad / scale for grad in grads], _keras.weights_of(inner))
         scope.commit()
         untapped = functools.partial(type(inner)._backend_apply_gradients, inner)
         with _keras.patched(inner, _backend_apply_gradients=untapped):

@@ -12,6 +12,7 @@ from tfgradkit.backends.tensorflow.fitting import (
     bytes_of,
     call_step,
     call_train_function,
+    is_threaded,
     joined,
     on_stock_scaler,
     shares,
@@ -91,5 +92,6 @@ from tfgradkit.backends.tensorflow.variables import (
     steady_names,
 )
 
+ON_CHECKPOINTS = ""
 threads_state = False  # Whether a step's variables are its arguments and results.
 has_sparse_gradients = True

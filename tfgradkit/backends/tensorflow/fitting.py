@@ -42,6 +42,10 @@ def train_function(
     return _keras.made_aside(model, step, make)
 
 
+def is_threaded(model: keras.Model) -> bool:
+    return False
+
+
 def strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager[object]:
     return model.distribute_strategy.scope()
 
