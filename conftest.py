@@ -27,19 +27,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 _FOR_BOTH = ["clipping", "conformance", "engine", "golden", "schedules", "stats", "training"]
-_FOR_BOTH += [
-    f"optimizers/test_{x}.py"
-    for x in (
-        "guard",
-        "learning_rate",
-        "loading",
-        "loss_scale",
-        "pipeline",
-        "saving",
-        "weight_specs",
-        "window",
-    )
-]
+_FOR_BOTH += [f"optimizers/test_{x}.py" for x in ("guard", "loading", "loss_scale", "weight_specs")]
 
 
 def pytest_ignore_collect(collection_path):

@@ -20,7 +20,7 @@ class WithoutConfig(keras.optimizers.schedules.LearningRateSchedule):
         self._peak = keras.ops.convert_to_tensor(peak)
 
     def __call__(self, step):
-        return self._peak / tf.cast(step + 1, tf.float32)
+        return self._peak / keras.ops.cast(step + 1, "float32")
 
 
 @pytest.fixture

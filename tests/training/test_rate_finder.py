@@ -9,7 +9,7 @@ from keras import layers
 import tfgradkit as gk
 from tests.optimizers.test_loading import WithoutConfig
 from tests.stats import zoo
-from tests.support import close, fit, mirrored, mlp, regression, tf
+from tests.support import ON_JAX, close, fit, mirrored, mlp, regression, tf
 from tests.training.test_forward_pass import Noise
 from tfgradkit.training import rate_finder
 
@@ -48,11 +48,11 @@ def test_training_goes_on_as_if_it_had_not_been_called(case):
         )
         package = keras if case == "stock" else gk
         settings = (
-            {}
+            {"use_ema": not ON_JAX}  # There a stock optimizer's second `fit` fails with it.
             if case == "stock"
-            else {"clip": gk.clipping.AutoClip(), "gradient_accumulation_steps": 3}
+            else {"use_ema": True, "clip": gk.clipping.AutoClip(), "gradient_accumulation_steps": 3}
         )
-        model.compile(package.optimizers.Adam(WithoutConfig(0.1), use_ema=True, **settings), "mse")
+        model.compile(package.optimizers.Adam(WithoutConfig(0.1), **settings), "mse")
         fit(gk.prepare(model, micro_batch_size=3) if case == "prepared" else model)
         own = model.optimizer, model.train_function, model.history
         between(model)
