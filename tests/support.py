@@ -29,14 +29,7 @@ STALLED = FloatingPointError if ON_JAX else tf.errors.InvalidArgumentError
 
 ROOT = pathlib.Path(__file__).parent.parent
 INTERFACES = ["eager", "function", "xla"]
-needs_multi_optimizer = pytest.mark.skipif(
-    not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has no MultiOptimizer"
-)
-
-
 tensorflow_only = pytest.mark.skipif(ON_JAX, reason="it is about TensorFlow")
-
-OLDEST_KERAS = keras.__version__.startswith("3.10.")
 
 
 def split_cpu(count):

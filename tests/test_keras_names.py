@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.saving.saving_lib import H5IOStore
 from tensorflow.python.eager.context import context
 
-from tests.support import OLDEST_KERAS, ROOT, fit, mirrored, mlp
+from tests.support import ROOT, fit, mirrored, mlp
 from tfgradkit.optimizers import hooks
 
 OPTIMIZER = [
@@ -115,7 +115,6 @@ def test_the_list_is_complete_and_few_files_use_it():
             ), path
 
 
-@pytest.mark.skipif(OLDEST_KERAS, reason="it lacks some of them")
 def test_the_hooks_that_are_known_by_name_exist():
     known = hooks._NEVER_CALLED | hooks._AROUND_THE_RULE | hooks._NAMING
     assert known <= set(dir(keras.Optimizer))

@@ -3,12 +3,9 @@
 `tests/test_keras_names.py` checks that each still exists, so a change upstream fails there first.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -18,8 +15,8 @@ from keras.src.trainers.data_adapters import get_data_adapter
 
 from tfgradkit._types import Array, Grad, Nest, Strategy, Variable
 
-Hook: TypeAlias = Callable[[Sequence[Grad], Sequence[Variable]], None]
-Logs: TypeAlias = dict[str, object]
+type Hook = Callable[[Sequence[Grad], Sequence[Variable]], None]
+type Logs = dict[str, object]
 
 _ABSENT = object()
 _IS_TENSORFLOW = keras.config.backend() == "tensorflow"
@@ -222,11 +219,16 @@ def has_stock_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 
 
+def _aside(model: keras.Model, **attributes: object) -> contextlib.AbstractContextManager[None]:
+    """Within it the model has `attributes`, and makes a train function that it does not keep."""
+    return patched(model, train_function=None, **attributes)
+
+
 def made_aside(
     model: keras.Model, step: Callable[..., Nest], make: Callable[..., object], **settings: object
 ) -> Callable[..., Logs]:
     """The train function that `make` gives for `step`. The model keeps its own of both."""
-    with patched(model, train_function=None, train_step=step, **settings):
+    with _aside(model, train_step=step, **settings):
         make(model, True)
         return model.train_function
 
@@ -268,8 +270,8 @@ def trained_aside(
     model: keras.Model, optimizer: keras.Optimizer | None
 ) -> contextlib.AbstractContextManager[None]:
     """Within it `fit` applies `optimizer`, a step a call, and leaves none of its own traces."""
-    unset = dict.fromkeys(["train_function", "history", "_compile_config", "_initial_epoch"])
-    return patched(model, optimizer=optimizer, steps_per_execution=1, stop_training=False, **unset)
+    unset = dict.fromkeys(["history", "_compile_config", "_initial_epoch"])
+    return _aside(model, optimizer=optimizer, steps_per_execution=1, stop_training=False, **unset)
 
 
 def batches_of(x: Nest, y: Nest, sample_weight: Nest, rows: int) -> Iterator[Nest]:

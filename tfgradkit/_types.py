@@ -1,20 +1,20 @@
 """The frameworks' types. JAX's are checked as TensorFlow's, and neither is imported in vain."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import keras
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    Array: TypeAlias = tf.Tensor
-    Variable: TypeAlias = keras.Variable | tf.Variable
-    Grad: TypeAlias = tf.Tensor | tf.IndexedSlices | None  # One weight's, as users give it.
-    Strategy: TypeAlias = tf.distribute.Strategy
+    type Array = tf.Tensor
+    type Variable = keras.Variable | tf.Variable
+    type Grad = tf.Tensor | tf.IndexedSlices | None  # One weight's, as users give it.
+    type Strategy = tf.distribute.Strategy
 else:
     Array = Variable = Grad = Strategy = object
 
-Nest: TypeAlias = Any  # An array, or whatever structure of them a user's function takes or gives.
+type Nest = Any  # An array, or whatever structure of them a user's function takes or gives.
 
 # For `isinstance`: variables, and what holds some without being a layer.
 VARIABLES: tuple[Any, ...] = (keras.Variable,)

@@ -14,15 +14,9 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 40
-    strategy:
-      fail-fast: false
-      matrix:
-        include:
-          - { python: "3.12", script: .ci/run }
-          - { python: "3.10", script: scripts/test_versions.sh oldest }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
-      - run: ${{ matrix.script }}
+          python-version-file: .python-version
+      - run: .ci/run

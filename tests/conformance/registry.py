@@ -11,9 +11,6 @@ import tfgradkit as gk
 from tests.conformance.rates import RATES
 from tfgradkit import clipping
 
-# Its own Muon fails on TensorFlow, which leaves no oracle.
-BROKEN_IN_KERAS = {"Muon"} if keras.__version__.startswith("3.10.") else set()
-
 
 @dataclasses.dataclass
 class Case:
@@ -119,11 +116,7 @@ def rule(name, **arguments):
 
 _RULES = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion"]
 _RULES += ["Muon", "Nadam", "RMSprop", "SGD", "ScheduleFreeAdamW"]
-OPTIMIZERS = {
-    name: rule(name)
-    for name in _RULES
-    if hasattr(keras.optimizers, name) and name not in BROKEN_IN_KERAS
-}
+OPTIMIZERS = {name: rule(name) for name in _RULES}
 OPTIMIZERS |= {
     "SignMomentum": rule("SignMomentum", weight_decay=0.1),
     "amsgrad": rule("Adam", amsgrad=True, weight_decay=0.1, use_ema=True, ema_momentum=0.5),

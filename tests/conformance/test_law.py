@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import tfgradkit as gk
 from tests.conformance import registry
 from tests.conformance.harness import BATCH, STEPS, Mode, expected
-from tests.conformance.registry import BROKEN_IN_KERAS
 from tests.support import ON_JAX, close
 
 if ON_JAX:
@@ -65,7 +64,7 @@ def test_every_public_class_is_registered():
         if inspect.isclass(getattr(package, name))
     }
     # The modes use the scaler, and every twin and schedule subclasses the other two.
-    assert public - set(registry.CASES) - BROKEN_IN_KERAS == {
+    assert public - set(registry.CASES) == {
         "LossScaleOptimizer",
         "GradientMixin",
         "Schedule",

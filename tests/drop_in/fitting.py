@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 from keras import callbacks, layers
 
@@ -138,8 +137,6 @@ def sharpness_aware_minimization(optimizers):
 
 @program
 def a_rule_for_each_part(optimizers):
-    if not hasattr(keras.optimizers, "MultiOptimizer"):
-        pytest.skip("this Keras has no MultiOptimizer")
     parts = {".*bias": optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)}
     model = mlp(
         keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(optimizers.Adam(), parts))

@@ -4,7 +4,6 @@ import pickle
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from tests.drop_in.registry import descend, differs, gradients, program, some_weights
@@ -173,8 +172,6 @@ def the_variables_of_a_saved_model_as_a_checkpoint(optimizers):
 
 
 def converted(optimizer, *operations):
-    if not hasattr(tf, "lite"):
-        pytest.skip("this TensorFlow has no TFLite")
     converter = tf.lite.TFLiteConverter.from_saved_model(Trainer(optimizer).export("exported"))
     converter.target_spec.supported_ops = [tf.lite.OpsSet[name] for name in operations]
     return [converter.convert()[4:8] == b"TFL3"]

@@ -8,7 +8,7 @@ import pytest
 import tfgradkit as gk
 from tests.drop_in import fitting, looping, saving, subclassing  # noqa: F401
 from tests.drop_in.registry import DIFFERENCES, PROGRAMS
-from tests.support import OLDEST_KERAS, ROOT, close
+from tests.support import ROOT, close
 
 _TABLE = (ROOT / "docs/switching.md").read_text().partition("## From other libraries")[0]
 ROWS = {line.split(" | ")[0][2:] for line in _TABLE.splitlines() if line.startswith("| ")}
@@ -26,12 +26,7 @@ def run(name, package, folder, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(set(PROGRAMS) - set(DIFFERENCES)))
 def test_a_twin_does_as_its_original(name, tmp_path, monkeypatch):
-    try:
-        expected = run(name, keras, tmp_path, monkeypatch)
-    except Exception:
-        if OLDEST_KERAS:
-            pytest.skip("this Keras cannot run the program itself")
-        raise
+    expected = run(name, keras, tmp_path, monkeypatch)
     assert expected
     close(run(name, gk, tmp_path, monkeypatch), expected, 1e-4)
 

@@ -1,7 +1,7 @@
 """Writes the files of a new format version: `python -m tests.golden.make tests/golden/v3`.
 
-Run it on the oldest Keras, which cannot open a newer one's models. Never run it for a version
-that has been released.
+Run it on the oldest supported Keras, which cannot open a newer one's models. Never run it for a
+version that has been released.
 """
 
 import sys

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 
 import tfgradkit as gk
-from tests.conformance.registry import BROKEN_IN_KERAS
 from tests.support import (
     INTERFACES,
     close,
     fit,
     mlp,
-    needs_multi_optimizer,
     tf,
     through,
     zeros,
@@ -22,7 +20,7 @@ from tfgradkit.optimizers.twins import TWINS
 SGD, clipping = gk.optimizers.SGD, gk.clipping
 
 
-@pytest.mark.parametrize("name", sorted(set(TWINS) - BROKEN_IN_KERAS))
+@pytest.mark.parametrize("name", TWINS)
 def test_a_plain_twin_moves_weights_as_its_original(name):
     twin, stock = mlp(TWINS[name](0.01)), mlp(getattr(keras.optimizers, name)(0.01))
     # Built inside `fit`'s trace, Keras's ScheduleFreeAdamW loses its copy of the weights.
@@ -110,7 +108,6 @@ def test_clipping_runs_under_mixed_float16():
     close(tf.linalg.global_norm([a - b for a, b in zip(before, model.get_weights())]), 0.01, 1e-3)
 
 
-@needs_multi_optimizer
 def test_each_part_of_a_multi_optimizer_clips_alone():
     a, b = zeros(name="a"), zeros(name="b")
     parts = keras.optimizers.OptimizerMap(

@@ -11,13 +11,11 @@ import pytest
 import tfgradkit as gk
 from tests.conformance.registry import OPTIMIZERS, classes
 from tests.support import (
-    OLDEST_KERAS,
     ROOT,
     close,
     fit,
     mirrored,
     mlp,
-    needs_multi_optimizer,
     on_replicas,
     output_of,
     regression,
@@ -160,7 +158,6 @@ def test_a_mixed_float16_model_keeps_its_slots(tmp_path):
     close(loaded.optimizer.variables, model.optimizer.variables, 0)
 
 
-@needs_multi_optimizer
 def test_a_multi_optimizer_resumes(tmp_path):
     parts = keras.optimizers.OptimizerMap(Adam(0.1), {".*bias": gk.optimizers.SGD(0.1, 0.9)})
     model = steps(mlp(keras.optimizers.MultiOptimizer(parts)), 2)
@@ -352,7 +349,6 @@ def test_forgetting_prepare_after_loading_is_an_error(tmp_path):
     go_on_alike(model, gk.prepare(loaded))
 
 
-@pytest.mark.skipif(OLDEST_KERAS, reason="it cannot read an entry that spans shards")
 def test_sharded_weights_resume(tmp_path):
     model, loaded = mlp(Adam(0.01), width=64), mlp(Adam(0.01), width=64)
     fit(model, *regression(width=64))

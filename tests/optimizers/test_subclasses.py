@@ -30,7 +30,7 @@ def test_apply_behind_the_mixin_is_refused_with_a_remedy_that_works():
     close(weights, [-1, -3])
 
 
-@pytest.mark.parametrize("name", sorted(hooks._NEVER_CALLED & set(dir(keras.Optimizer))))
+@pytest.mark.parametrize("name", sorted(hooks._NEVER_CALLED))
 def test_a_hook_that_would_never_run_is_refused_wherever_it_stands(name):
     members = {name: lambda *_: None}
     for bases, own in (((SGD,), members), ((SGD, type("Theirs", (keras.Optimizer,), members)), {})):
@@ -134,3 +134,20 @@ def test_weights_made_during_the_trace_train_as_those_made_before(make, policy, 
         fit(model, *regression())
         results.append(model.weights)
     close(*results)
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    class Flat(gk.schedules.Schedule):
+        def __init__(self, level: Unimported):  # noqa: F821
+            self.level = level
+
+        def rate(self, step):
+            return self.level
+
+    class Annotated(SGD):
+        def __init__(self, learning_rate: Unimported):  # noqa: F821
+            super().__init__(learning_rate)
+
+    model, stock = mlp(Annotated(Flat(0.1))), mlp(keras.optimizers.SGD(0.1))
+    close(fit(model)["loss"], fit(stock)["loss"])
+    assert Flat(0.1).get_config() == {"level": 0.1}

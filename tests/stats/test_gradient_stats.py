@@ -9,7 +9,6 @@ from tests.support import (
     INTERFACES,
     close,
     mirrored,
-    needs_multi_optimizer,
     rows,
     tf,
     through,
@@ -123,7 +122,6 @@ def test_attached_it_sees_the_unscaled_gradient_before_clipping(package, interfa
     close(values(stats.result(include=weights[0])), statistics(series[:, :3]))
 
 
-@needs_multi_optimizer
 def test_it_covers_all_parts_of_a_multi_optimizer():
     weights, series = [zeros(3, name="a"), zeros(3, name="b")], noise(6, 6)
     optimizer = keras.optimizers.MultiOptimizer(

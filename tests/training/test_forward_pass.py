@@ -11,7 +11,6 @@ from keras import layers, ops
 
 import tfgradkit as gk
 from tests.support import (
-    OLDEST_KERAS,
     ON_JAX,
     close,
     fit,
@@ -102,9 +101,6 @@ def test_the_search_finds_the_layers_that_are_known_to_assign():
 @pytest.mark.parametrize("name", sorted(KINDS))
 @tensorflow_only
 def test_every_layer_that_keras_ships_keeps_what_it_assigns(name):
-    if OLDEST_KERAS and name == "RandAugment":
-        pytest.skip("there it draws from Python's generator at each call, a symbolic one included")
-
     def trained(package, prepare):
         model, x = around(KINDS[name])
         prepare(model).compile(package.optimizers.SGD(0.01), "mse", run_eagerly=True)

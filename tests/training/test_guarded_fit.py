@@ -19,7 +19,6 @@ from tests.support import (
     fit,
     mirrored,
     mlp,
-    needs_multi_optimizer,
     regression,
     tensorflow_only,
     tf,
@@ -166,7 +165,6 @@ def test_a_loss_that_needs_a_scale_below_one_trains_as_in_keras():
     assert int(model.optimizer.iterations) > 24
 
 
-@needs_multi_optimizer
 def test_a_scaler_that_stays_keras_own_cannot_stall_in_silence():
     model = half_precision(
         keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(SGD(), {}))

@@ -1,7 +1,5 @@
 """Between the weights and gradients that users give, sparse ones included, and the engine's."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from keras import ops

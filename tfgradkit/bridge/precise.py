@@ -1,7 +1,5 @@
 """16-bit weights and their float32 master copies."""
 
-from __future__ import annotations
-
 import keras
 import numpy as np
 from keras import ops

@@ -1,7 +1,5 @@
 """How a decision reaches the weights: weight decay, and then the update rule."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,9 +1,6 @@
 """Running a function over the slices of a batch, one alive at a time, and adding up its results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 from keras import ops
@@ -13,8 +10,8 @@ from tfgradkit.backends import backend
 
 nest = backend.nest
 
-Length: TypeAlias = Array  # Or an int, where a trace knows it.
-Leaf: TypeAlias = Array  # Or a number, an array of NumPy's, a sparse gradient or `None`.
+type Length = Array  # Or an int, where a trace knows it.
+type Leaf = Array  # Or a number, an array of NumPy's, a sparse gradient or `None`.
 Step = Callable[[Nest, Length], Nest]  # From a slice and its number of rows to results.
 
 

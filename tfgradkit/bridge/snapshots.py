@@ -4,8 +4,6 @@ A snapshot copies nothing: an assignment gives a variable a new buffer, and leav
 Only a JAX train step writes into its buffers, so a snapshot that is to outlast one is `lasting`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Clippers whose limit follows the weights or the gradient's history."""
 
-from __future__ import annotations
-
 import numpy as np
 from keras import ops
 

@@ -1,7 +1,5 @@
 """The contract that every clipper meets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

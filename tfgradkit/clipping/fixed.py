@@ -1,7 +1,5 @@
 """Clippers with a fixed limit."""
 
-from __future__ import annotations
-
 import math
 
 from keras import ops

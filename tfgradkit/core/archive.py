@@ -1,7 +1,5 @@
 """Saved state: a JSON header and named arrays, under a format version."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol

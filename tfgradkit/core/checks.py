@@ -1,7 +1,5 @@
 """Checks of settings, with errors that say what was received and what is expected."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Collection

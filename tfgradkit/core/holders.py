@@ -1,7 +1,5 @@
 """Finding the models that hold some weights. Keras gives a weight no link to them."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading settings from a flat mapping whose values may be text."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Mapping
 from configparser import ConfigParser

@@ -1,11 +1,8 @@
 """Selecting weights by a regular expression, a layer, a variable, or a list of those."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -15,9 +12,9 @@ from tfgradkit._types import MODULES, VARIABLES, Variable
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import Weight, path_of
 
-Item: TypeAlias = "str | re.Pattern[str] | keras.Layer | Variable"  # Or a `tf.Module`.
-Match: TypeAlias = "Item | Sequence[Item]"
-FrozenPaths: TypeAlias = Callable[[], list[str]]  # Slow, so called only if a pattern finds none.
+type Item = str | re.Pattern[str] | keras.Layer | Variable  # Or a `tf.Module`.
+type Match = Item | Sequence[Item]
+type FrozenPaths = Callable[[], list[str]]  # Slow, so called only if a pattern finds none.
 
 
 class Selector:

@@ -1,7 +1,5 @@
 """What is known of each weight, and how saved weights are matched to present ones."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Sampling pixels that are 1 with the probability of their grey level."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 
@@ -25,7 +23,7 @@ def binarize(x: Any, seed: Any = None) -> tf.Tensor:
     x = tf.convert_to_tensor(x, dtype_hint=tf.float32 if isinstance(x, (list, tuple)) else None)
     if seed is None:
         seed = tf.random.uniform([2], maxval=tf.int64.max, dtype=tf.int64)
-    seed = tf.cast(np.int64(seed) if isinstance(seed, numbers.Integral) else seed, tf.int64)
+    seed = tf.cast(np.int64(int(seed)) if isinstance(seed, numbers.Integral) else seed, tf.int64)
     if seed.shape.rank == 0:
         seed = tf.stack([seed, 0])
     if x.dtype == tf.uint8:

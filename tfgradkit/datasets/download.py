@@ -1,7 +1,5 @@
 """Downloading once into a cache, checked by hash."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import os

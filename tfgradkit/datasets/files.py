@@ -1,7 +1,5 @@
 """Reading the file formats. Each reader checks a claimed size before it takes the memory."""
 
-from __future__ import annotations
-
 import contextlib
 import gzip
 import io
@@ -12,14 +10,14 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO, TypeAlias
+from typing import IO
 
 import numpy as np
 import tensorflow as tf
 
 from tfgradkit.datasets.splits import PIXELS, Path
 
-Stream: TypeAlias = "io.BufferedIOBase | IO[bytes]"
+type Stream = io.BufferedIOBase | IO[bytes]
 
 MOST_IMAGES = 1_000_000
 MOST_BYTES = 2**31  # Of one file, unpacked.

@@ -1,7 +1,5 @@
 """MNIST, by LeCun, Cortes and Burges, and Larochelle and Murray's fixed binarization of it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Omniglot, by Lake, Salakhutdinov and Tenenbaum, in the split of Burda et al. 2016."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """From three splits of images to arrays and batched datasets."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

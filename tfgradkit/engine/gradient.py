@@ -1,7 +1,5 @@
 """The one form of a gradient inside the library."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator

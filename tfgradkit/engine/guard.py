@@ -1,10 +1,8 @@
 """Deciding on an update: clip it, and skip it unless it is sound."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from keras import ops
 
@@ -12,8 +10,8 @@ from tfgradkit._types import Array
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.plan import Plan
 
-History: TypeAlias = dict[str, Array]
-ReadWeight: TypeAlias = Callable[[int], Array]  # From its position.
+type History = dict[str, Array]
+type ReadWeight = Callable[[int], Array]  # From its position.
 
 
 class Transform(Protocol):

@@ -1,7 +1,5 @@
 """Dynamic loss scaling."""
 
-from __future__ import annotations
-
 from keras import ops
 
 from tfgradkit._types import Array

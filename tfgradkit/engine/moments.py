@@ -3,8 +3,6 @@
 The update is Welford's, around the running mean, so a large mean does not cancel the variance.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import NamedTuple

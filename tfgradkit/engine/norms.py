@@ -1,16 +1,13 @@
 """Norms that neither overflow nor vanish, and the few operations that a back end may speed up."""
 
-from __future__ import annotations
-
 import contextlib
 import math
-from typing import TypeAlias
 
 from keras import ops
 
 from tfgradkit._types import Array
 
-Axes: TypeAlias = tuple[int, ...] | None
+type Axes = tuple[int, ...] | None
 
 
 class Arithmetic:

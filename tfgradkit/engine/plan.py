@@ -1,7 +1,5 @@
 """What is fixed at the build: each weight's settings, and the groups that share operations."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Combining pieces by their counts: over calls, in a window, and over replicas."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

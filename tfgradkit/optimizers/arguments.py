@@ -1,7 +1,5 @@
 """The mixin's arguments: their checks, their config, and what Keras's own come to."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What follows the update rule: constraints, and the moving average of the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import keras

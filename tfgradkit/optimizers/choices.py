@@ -1,7 +1,5 @@
 """Which weights were chosen by selectors and excluded from decay, in a form that can be saved."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

@@ -1,7 +1,5 @@
 """Counting the updates that were skipped, and telling the user."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple

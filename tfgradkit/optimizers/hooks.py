@@ -1,7 +1,5 @@
 """Which of Keras's methods a user's class overrides, and whether the pipeline can honour that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import keras

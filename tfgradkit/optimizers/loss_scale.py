@@ -1,7 +1,5 @@
 """Dynamic loss scaling that decides on the whole update."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

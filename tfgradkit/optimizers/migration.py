@@ -1,7 +1,5 @@
 """Reading what a stock optimizer or an earlier format saved, and finding it in a Keras file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 
@@ -148,4 +146,4 @@ def current_values(
 
 def _log(scale: float | np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
-        return np.log(np.float64(scale))
+        return np.log(np.asarray(scale, np.float64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -30,8 +30,6 @@ from tfgradkit.optimizers.stages import Stages
 
 if TYPE_CHECKING:
     from tfgradkit.optimizers.loss_scale import DynamicScale
-
-T = TypeVar("T")
 
 
 class GradientMixin(keras.Optimizer):
@@ -287,7 +285,7 @@ class GradientMixin(keras.Optimizer):
             averages = {i: x for i, x in stages.averages.items() if i in named}
             averaging.finalize(self._iterations, stages.weights, averages)
 
-    def _all_reduce_sum_gradients(self, grads_and_vars: T) -> T:
+    def _all_reduce_sum_gradients[T](self, grads_and_vars: T) -> T:
         return grads_and_vars  # The pipeline has done that.
 
     # The guard and the observers

@@ -1,7 +1,5 @@
 """Whether saved state is this optimizer's to take: its rule, its rate and its weights."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """An optimizer from a flat mapping of settings."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Mapping
 

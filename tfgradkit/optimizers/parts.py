@@ -1,7 +1,5 @@
 """The objects that the mixin works with, and the variables that they add to Keras's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import keras

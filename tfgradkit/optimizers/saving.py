@@ -1,7 +1,5 @@
 """An optimizer's state as an archive: per weight, by position and by name."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The settings that a traced step holds, and the rate that an optimizer was made with."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json
@@ -15,6 +13,7 @@ import numpy as np
 from tfgradkit import _keras
 from tfgradkit.backends import backend
 from tfgradkit.core import checks
+from tfgradkit.core.config import parameters_of
 
 Settings = list[object]
 
@@ -33,7 +32,7 @@ def of(*owners: object) -> Settings:
 @functools.cache
 def _arguments(kind: type) -> list[str]:
     constructors = filter(inspect.isfunction, (vars(x).get("__init__") for x in kind.__mro__))
-    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    names = {name for each in constructors for name in parameters_of(each)}
     return sorted(names.difference(_LABELS))
 
 

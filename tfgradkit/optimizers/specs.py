@@ -1,9 +1,7 @@
 """Per-weight settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +12,6 @@ from tfgradkit.core.selectors import Match, Selector
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.plan import Settings
 
-T = TypeVar("T")
 _GRADIENT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -54,7 +51,7 @@ class WeightSpec:
         learning_rate_scale: float | None = None,
         lazy: bool | None = None,
     ) -> None:
-        def optional(
+        def optional[T](
             check: Callable[..., T], name: str, value: object, **bounds: object
         ) -> T | None:
             return None if value is None else check(name, value, **bounds)

@@ -1,7 +1,5 @@
 """Building an optimizer for its weights, and naming the variables that result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 
 import keras

@@ -1,7 +1,5 @@
 """A twin of every update rule that the installed Keras ships. `twins.pyi` shows them to editors."""
 
-from __future__ import annotations
-
 import inspect
 
 import keras

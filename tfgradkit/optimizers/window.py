@@ -1,7 +1,5 @@
 """The variables of gradient accumulation, and the weights that bypass the pipeline."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import keras

@@ -1,7 +1,5 @@
 """What all schedules share: a float64 step, and a config read off the constructor."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,9 +1,6 @@
 """Schedules made of other schedules."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import keras
 from keras import ops
@@ -14,7 +11,7 @@ from tfgradkit.core import checks
 from tfgradkit.core.config import register
 from tfgradkit.schedules.base import Schedule, progress
 
-Rate: TypeAlias = "float | keras.optimizers.schedules.LearningRateSchedule"
+type Rate = float | keras.optimizers.schedules.LearningRateSchedule
 
 
 def _checked(name: str, schedule: Rate) -> Rate:

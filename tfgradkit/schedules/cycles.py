@@ -1,7 +1,5 @@
 """Leslie Smith's cyclical schedules, with PyTorch's values."""
 
-from __future__ import annotations
-
 from keras import ops
 
 from tfgradkit._types import Array

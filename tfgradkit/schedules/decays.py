@@ -1,7 +1,5 @@
 """Schedules that warm up, then decay."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from keras import ops

@@ -6,7 +6,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -30,7 +30,7 @@ from tfgradkit.stats.watch import KEYS, Pace, Setup, Watch
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Watched: TypeAlias = "keras.Optimizer | Sequence[keras.Optimizer] | Mapping[str, keras.Optimizer]"
+type Watched = keras.Optimizer | Sequence[keras.Optimizer] | Mapping[str, keras.Optimizer]
 
 _HISTORY_KEYS = ("step", "loss", "norm", "rate", "clipped", "skipped")
 _NO_GRADIENT = (

@@ -1,7 +1,5 @@
 """The rules that flag a layer."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What is wrong with a run, in plain words, and what to do about it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """`GradientStats`: the gradient's norm, variance and signal-to-noise ratio."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the host remembers of one optimizer's updates: a few numbers each, and the rest bounded."""
 
-from __future__ import annotations
-
 import array
 from collections import deque
 from collections.abc import Sequence

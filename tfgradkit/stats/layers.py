@@ -1,7 +1,5 @@
 """From numbers per weight to numbers per layer."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tfgradkit.core.weights import labels

@@ -1,7 +1,5 @@
 """The variables that hold the running moments of one list of weights' gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The simple noise scale tr Σ / ‖G‖² (McCandlish et al. 2018), from estimates of the two."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tfgradkit.stats.layers import ratio

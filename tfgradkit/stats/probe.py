@@ -4,8 +4,6 @@ It is that of half of the *next* batch. That is independent of the update's in i
 dropout masks alike, so their inner product is an unbiased estimate of the signal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

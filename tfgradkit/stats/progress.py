@@ -1,7 +1,5 @@
 """Keras sorts the logs by name, which would push `loss` off the end of the progress bar."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 
 import keras

@@ -1,7 +1,5 @@
 """The callback's part of the step: it keeps a tally, and the latest updates, on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 Measuring whole weights inside the step would copy them all, on every step.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A model's train function during one `fit` with statistics callbacks."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import dataclasses

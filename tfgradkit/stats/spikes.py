@@ -1,7 +1,5 @@
 """Spikes and skips, traced to their batches."""
 
-from __future__ import annotations
-
 import statistics
 from collections import deque
 from collections.abc import Sequence

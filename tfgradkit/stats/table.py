@@ -1,7 +1,5 @@
 """`summary()`'s tables."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -40,7 +38,7 @@ def render(
             *map(_number, numbers),
         ]
         if noise.count:
-            cells.append(_noise_scale(noise.values[index + 1], noise.is_bound[index + 1]))
+            cells.append(_noise_scale(noise.values[index + 1], bool(noise.is_bound[index + 1])))
         table.add_row(*cells)
     yield table
     if len(shown) < len(reports):

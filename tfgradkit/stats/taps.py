@@ -1,7 +1,5 @@
 """Getting gradients to an observer: from a `gk` optimizer, a stock one, or a plain list."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

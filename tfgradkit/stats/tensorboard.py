@@ -1,8 +1,6 @@
 """What goes to TensorBoard."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -39,13 +37,14 @@ class Board:
         overall["grad_noise_scale"] = history.noise_scale().values[0]
         wanted = [key for key in keys if self._keys is None or key in self._keys]
         scalars = {f"gradient/{key}": overall[key] for key in wanted}
-        for kind, values in {
+        of_layers: dict[str, Iterable[float]] = {
             "norm": norms,
             "norm_max": largest_of_layers,
             "snr": history.layers.snr(event),
             "update_ratio": history.update_ratios,
             "noise_scale": history.by_probe.values[1:],
-        }.items():
+        }
+        for kind, values in of_layers.items():
             per_layer = zip(history.layers.names, values, norms)
             scalars |= {f"layer_{kind}/{name}": x for name, x, norm in per_layer if norm != ABSENT}
         known = {tag: x for tag, x in scalars.items() if not np.isnan(x)}

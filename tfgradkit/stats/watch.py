@@ -1,7 +1,5 @@
 """Everything that the callback does for one optimizer."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections import deque

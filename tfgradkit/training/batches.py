@@ -1,7 +1,5 @@
 """Reading data as `fit` does, for the functions that look at a model without training it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import keras

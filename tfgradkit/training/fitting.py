@@ -1,7 +1,5 @@
 """The train function of a model that steps a twin: Keras's own, with the guard around it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -155,10 +153,8 @@ class GuardedFunction:
     def _after_trial(self, iterator: Iterator[Nest]) -> Iterator[Nest]:
         """Shows a prepared step its first batches, until one tells whether they can be split."""
         family, step = self.family, self.family.step
-        if not (isinstance(step, TrainStep) and step.splits()):
+        if not (family.trials_left and isinstance(step, TrainStep) and step.splits()):
             return iterator
-        if not family.trials_left:  # Keras 3.10 would trace again for another kind of iterator.
-            return iterator if self._model.steps_per_execution > 1 else iter([next(iterator)])
         batch = next(iterator)
         first = batch if self._around else backend.batches_in(self._model, batch)[0]
         is_settled = step.try_out(backend.shares(self._model, first)[0])

@@ -1,7 +1,5 @@
 """A mapping whose values are computed on first use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a compiled model's loss divides by, which is the weight of a piece of a batch."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator

@@ -1,7 +1,5 @@
 """`example_norms`: how hard each example pulls on the weights."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable

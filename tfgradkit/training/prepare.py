@@ -1,9 +1,6 @@
 """`prepare`: an exact train step for any Keras model."""
 
-from __future__ import annotations
-
 import functools
-from typing import TypeVar
 
 import keras
 
@@ -12,10 +9,8 @@ from tfgradkit.core import checks
 from tfgradkit.training import tallies
 from tfgradkit.training.train_step import TrainStep, rule_of
 
-Model = TypeVar("Model", bound=keras.Model)
 
-
-def prepare(model: Model, *, micro_batch_size: int | None = None) -> Model:
+def prepare[Model: keras.Model](model: Model, *, micro_batch_size: int | None = None) -> Model:
     """Gives `model` an exact train step, in place, before or after `compile`, and returns it.
 
     The step tells a `gk` optimizer each piece's `weight` (examples, unmasked tokens or summed

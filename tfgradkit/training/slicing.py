@@ -1,7 +1,5 @@
 """`sliced`: a function of a batch, computed slice by slice."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`guard_state`: keeps a batch that is not finite out of what a forward pass assigns."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Iterator

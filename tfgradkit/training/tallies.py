@@ -1,7 +1,5 @@
 """A prepared model's metrics: those of the whole batch, and only of batches that are finite."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The train step of a prepared model."""
 
-from __future__ import annotations
-
 import functools
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Trying a model on a few examples, whole and in pieces, to see whether a batch can be split."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -6,10 +6,6 @@ A step is written as if it assigned to variables. `scopes` makes a pure function
 import keras
 from keras import tree as nest
 
-if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
-    raise ImportError(
-        f"On JAX, tfgradkit needs Keras 3.16 or later. Received: {keras.__version__}. Upgrade it."
-    )
 if keras.config.is_nnx_enabled():
     raise ImportError("tfgradkit does not support Keras's NNX mode. Unset KERAS_NNX_ENABLED.")
 

@@ -1,10 +1,7 @@
 """What JAX needs nothing for. It has one replica, as the compiler splits a step over devices."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import keras
 import numpy as np
@@ -12,10 +9,8 @@ import numpy as np
 from tfgradkit._types import Array
 from tfgradkit.backends.jax.scopes import StepError, eagerly
 
-T = TypeVar("T")
 
-
-def _itself(value: T) -> T:
+def _itself[T](value: T) -> T:
     return value
 
 
@@ -49,7 +44,7 @@ def is_first_replica() -> bool:
     return True
 
 
-def unscoped(function: Callable[[], T]) -> T:
+def unscoped[T](function: Callable[[], T]) -> T:
     return function()
 
 
@@ -61,10 +56,12 @@ class Replicas:
     def __init__(self, optimizer: keras.Optimizer) -> None:
         pass
 
-    def merge(self, function: Callable[[list[T]], object], value: T, device: object = None) -> None:
+    def merge[T](
+        self, function: Callable[[list[T]], object], value: T, device: object = None
+    ) -> None:
         function([value])
 
-    def each(self, function: Callable[..., T], *columns: Sequence[object]) -> list[T]:
+    def each[T](self, function: Callable[..., T], *columns: Sequence[object]) -> list[T]:
         return [function(*(column[0] for column in columns))]
 
     first = run = each
@@ -72,7 +69,7 @@ class Replicas:
     def concat(self, tensors: Sequence[Array]) -> Array:
         return tensors[0]
 
-    def mean(self, pieces: list[T]) -> list[T]:
+    def mean[T](self, pieces: list[T]) -> list[T]:
         return pieces
 
 

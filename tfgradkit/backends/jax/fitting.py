@@ -4,8 +4,6 @@
 functions put them back at each step, which copies nothing, so that the host can read them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

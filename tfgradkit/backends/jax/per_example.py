@@ -1,7 +1,5 @@
 """A function of one example, over many."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax

@@ -4,13 +4,11 @@ While JAX traces, values live in a chain of Keras's stateless scopes. Keras look
 innermost. A `Scope` reads through the whole chain, and hands on what was written when told to.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import keras
@@ -19,8 +17,6 @@ from jax.extend import core
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from tfgradkit._types import Array, Nest
-
-T = TypeVar("T")
 
 StepError = FloatingPointError
 _NO_TRACE = core.get_opaque_trace_state()
@@ -40,7 +36,7 @@ def is_usable(array: Array) -> bool:
     return not isinstance(array, jax.core.Tracer) or array._trace is core.find_top_trace(())
 
 
-def eagerly(function: Callable[[], T], device: object = None) -> T:
+def eagerly[T](function: Callable[[], T], device: object = None) -> T:
     """Calls `function` outside every trace and scope. Those belong to a thread."""
     if is_eager() and not get_stateless_scope():
         return function()
@@ -132,7 +128,7 @@ def when(condition: Array, action: Callable[[], object], holds: bool = True) -> 
         action()
 
 
-def gradient(
+def gradient[T](
     function: Callable[[], tuple[Array, T]], weights: Sequence[keras.Variable]
 ) -> tuple[list[Array], T]:
     """The gradient of `function`'s first result, and its second."""

@@ -1,7 +1,5 @@
 """Keeping the library's own traces and trial runs out of the user's random streams."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Cutting a batch, and the loop over its slices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import jax

@@ -1,7 +1,5 @@
 """Writing TensorBoard's files, without TensorFlow."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Making, reading and writing variables, and stand-ins for them."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """TensorFlow's quicker ways to do the engine's work on whole gradients."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 

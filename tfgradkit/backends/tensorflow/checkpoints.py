@@ -4,8 +4,6 @@ TensorFlow restores only entries that an object declares, by name and one at a t
 optimizer knows none, and a built one must check them all first. So it reads the file itself.
 """
 
-from __future__ import annotations
-
 import io
 import weakref
 from collections.abc import Callable, Mapping

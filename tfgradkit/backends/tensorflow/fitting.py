@@ -1,10 +1,7 @@
 """Keras's TensorFlow trainer: its steps, its batches, and its loss scaler."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -12,8 +9,6 @@ import tensorflow as tf
 from tfgradkit import _keras
 from tfgradkit._keras import Hook, Logs
 from tfgradkit._types import Grad, Nest, Variable
-
-T = TypeVar("T")
 
 END_OF_DATA = (StopIteration, tf.errors.OutOfRangeError)
 
@@ -23,7 +18,7 @@ def as_stateful(model: keras.Model, step: Callable[[Nest], Logs]) -> Callable[[N
     return step
 
 
-def call_step(model: keras.Model, function: Callable[[T], Logs], argument: T) -> Logs:
+def call_step[T](model: keras.Model, function: Callable[[T], Logs], argument: T) -> Logs:
     """Calls one of the library's steps, or train functions, with the arguments of Keras's."""
     return function(argument)
 

@@ -1,9 +1,7 @@
 """Taking gradients, and sparse ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -14,8 +12,6 @@ from tfgradkit.backends.tensorflow.graphs import inside_xla, require
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.gradient import Part
 from tfgradkit.engine.plan import Group
-
-T = TypeVar("T")
 
 _VOID = -1  # The id of a row of zeros that only pads. XLA and GPUs ignore it.
 
@@ -38,7 +34,7 @@ class Rows(NamedTuple):
         return self.dense(tf.ones_like(self.ids, tf.float32)) > 0
 
 
-def gradient(
+def gradient[T](
     function: Callable[[], tuple[tf.Tensor, T]], weights: Sequence[Variable]
 ) -> tuple[list[Grad], T]:
     """The gradient of `function`'s first result, and its second."""

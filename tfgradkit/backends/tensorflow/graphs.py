@@ -1,12 +1,10 @@
 """Graphs: what is being traced, control flow, and reaching the host from inside a step."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
@@ -15,14 +13,14 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tfgradkit import _keras
 from tfgradkit._types import Variable
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., object])
-
 is_eager: Callable[[], bool] = tf.executing_eagerly
-unconverted: Callable[[F], F] = tf.autograph.experimental.do_not_convert
 step_scope = contextlib.nullcontext
 # The one kind of error that a graph can raise too.
 StepError = functools.partial(tf.errors.InvalidArgumentError, None, None)
+
+
+def unconverted[F: Callable[..., object]](function: F) -> F:
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def inside_xla() -> bool:
@@ -32,7 +30,7 @@ def inside_xla() -> bool:
     )
 
 
-def with_callers_autograph(function: F) -> F:
+def with_callers_autograph[F: Callable[..., object]](function: F) -> F:
     """`function`, converted by AutoGraph if the code that is running now is."""
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
@@ -62,7 +60,7 @@ def is_usable(tensor: tf.Tensor) -> bool:
     return getattr(tensor, "graph", None) in (None, tf.compat.v1.get_default_graph())
 
 
-def unscoped(function: Callable[[], T]) -> T:
+def unscoped[T](function: Callable[[], T]) -> T:
     """Calls `function` as if there were one device."""
     return eagerly(function) if tf.distribute.has_strategy() else function()
 
@@ -72,7 +70,7 @@ def trace_again() -> tf.Variable | None:
     return None if tf.distribute.has_strategy() else tf.Variable(False, trainable=False)
 
 
-def eagerly(function: Callable[[], T], device: str | None = None) -> T:
+def eagerly[T](function: Callable[[], T], device: str | None = None) -> T:
     """Calls `function` outside every graph, replica, strategy scope and name scope.
 
     All of those belong to a thread, so a new thread has none. `tf.init_scope` leaves only graphs.
@@ -86,7 +84,7 @@ def eagerly(function: Callable[[], T], device: str | None = None) -> T:
         return thread.submit(on_device).result()
 
 
-def compiled(function: F) -> F:
+def compiled[F: Callable[..., object]](function: F) -> F:
     """For a part of a `Quick` function that XLA is to compile."""
     return tf.function(function, autograph=False, jit_compile=True)
 

@@ -3,10 +3,8 @@
 Adagrad's kernel puts ε elsewhere, Nadam's is another rule, and RMSprop's needs a momentum slot.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -15,7 +13,7 @@ from keras import optimizers
 from tfgradkit import _keras
 from tfgradkit.backends.tensorflow.tensors import exactly_as
 
-Number: TypeAlias = float | tf.Tensor
+type Number = float | tf.Tensor
 
 
 class Kernel(NamedTuple):

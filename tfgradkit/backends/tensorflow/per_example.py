@@ -1,7 +1,5 @@
 """One example's squared gradient norm, written so that TensorFlow can vectorize it over many."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,11 +1,8 @@
 """Running a stage on each replica, and combining the replicas' gradients."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
 
 import keras
 import numpy as np
@@ -21,9 +18,6 @@ from tfgradkit.engine import window
 from tfgradkit.engine.gradient import Gradient, Part
 from tfgradkit.engine.plan import Group
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 # With these, each replica holds every weight, and all step together.
 _SYNCHRONOUS = (
     "_DefaultDistributionStrategy",
@@ -34,7 +28,7 @@ _SYNCHRONOUS = (
 
 
 @dataclasses.dataclass(eq=False)
-class _Opaque(Generic[T]):
+class _Opaque[T]:
     """Keeps `merge_call` from matching up the replicas' structures, which may differ."""
 
     value: T
@@ -83,7 +77,7 @@ class Replicas:
         self.count: int = strategy.num_replicas_in_sync
         self.here = range(len(strategy.extended.worker_devices) if self._distributed else 1)
 
-    def create(self, function: Callable[[], T], device: str | None = None) -> T:
+    def create[T](self, function: Callable[[], T], device: str | None = None) -> T:
         """Calls `function` eagerly in the strategy's scope or, without one, on `device`."""
 
         def in_scope() -> T:
@@ -108,7 +102,7 @@ class Replicas:
                 "outside them. Call it from a function passed to `strategy.run`."
             )
 
-    def merge(
+    def merge[T](
         self, function: Callable[[list[T]], object], value: T, device: str | None = None
     ) -> None:
         """Calls `function` once for all replicas, with the list of their `value`s."""
@@ -125,7 +119,7 @@ class Replicas:
             with self._strategy.scope():
                 function([value] * len(self.here))
 
-    def each(self, function: Callable[..., U], *columns: Sequence[object]) -> list[U]:
+    def each[U](self, function: Callable[..., U], *columns: Sequence[object]) -> list[U]:
         """`function` for each replica, on its device. In it, a variable is that replica's copy."""
         results: list[U] = []
 
@@ -135,7 +129,7 @@ class Replicas:
         self._strategy.extended.update(self._anchor, step) if self._distributed else step()
         return results
 
-    def first(self, function: Callable[[T], object], column: Sequence[T]) -> None:
+    def first[T](self, function: Callable[[T], object], column: Sequence[T]) -> None:
         """As `each`, for the first replica alone."""
         self.each(lambda value: value is column[0] and function(value), column)
 
@@ -222,7 +216,7 @@ class Replicas:
         ids, values = map(self.concat, zip(*self.each(own, pieces, shares)))
         return like.rows._replace(ids=ids), tf.cast(values, like.group.dtype)
 
-    def _sum(self, messages: Sequence[Mapping[T, tf.Tensor]]) -> list[dict[T, tf.Tensor]]:
+    def _sum[T](self, messages: Sequence[Mapping[T, tf.Tensor]]) -> list[dict[T, tf.Tensor]]:
         sums: dict[T, Sequence[tf.Tensor]] = {}
         # A batch may be packed into one buffer, so it must be of one dtype.
         for dtype in dict.fromkeys(tensor.dtype for tensor in messages[0].values()):

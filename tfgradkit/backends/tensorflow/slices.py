@@ -1,9 +1,6 @@
 """Cutting a batch, and the loop over its slices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +8,8 @@ import tensorflow as tf
 from tfgradkit._types import Nest
 from tfgradkit.backends.tensorflow import graphs
 
-Length: TypeAlias = tf.Tensor  # Or an int, where a trace knows it.
-Leaf: TypeAlias = tf.Tensor  # Or a number, an array, `tf.IndexedSlices` or `None`.
+type Length = tf.Tensor  # Or an int, where a trace knows it.
+type Leaf = tf.Tensor  # Or a number, an array, `tf.IndexedSlices` or `None`.
 
 
 def shape_of(leaf: Leaf) -> tuple[int | None, ...]:

@@ -1,7 +1,5 @@
 """Stand-ins for variables, through which one of Keras's rules runs on some rows, or in vain."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Writing TensorBoard's files. `tf.summary.scalar` and its kin need the tensorboard package."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

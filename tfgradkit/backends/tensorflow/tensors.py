@@ -1,7 +1,5 @@
 """Tensors and their dtypes."""
 
-from __future__ import annotations
-
 import numpy as np
 import tensorflow as tf
 

@@ -1,7 +1,5 @@
 """Making, reading and writing variables."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Sequence
