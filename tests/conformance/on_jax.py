@@ -73,6 +73,6 @@ class Run(harness.Run):
                 variable.assign(value)
 
     def fit(self, calls):
-        batches = ((x, np.zeros(len(x[0]))) for (x,) in calls)
+        batches = ((x, np.zeros(len(x[0]), "float32")) for (x,) in calls)
         with self.scope():
             self.model.fit(batches, steps_per_epoch=len(calls), shuffle=False, verbose=0)

@@ -1,7 +1,5 @@
 """Arrays and their dtypes. Every gradient is dense, and every shape is known."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
@@ -85,13 +83,13 @@ class _Arithmetic(Arithmetic):
     def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
         """Worked out twice, and the sum first, so that XLA neither stores it nor copies `first`."""
         half = jnp.where(factor == 0, 0, self.half_squares((second - first) * factor, axes))
-        return self.gated(first - second, jnp.where(half < 0, 0, factor)), half
+        return self.gated(first - second, jnp.where(jnp.any(half < 0), 0, factor)), half
 
 
 def new_plan(
     weights: Sequence[Weight], settings: Sequence[Settings] | None = None, stack: bool = True
 ) -> Plan:
-    """Nothing is stacked, so that each weight's state is sharded as the weight is."""
+    """If any weight is sharded none is stacked, so that state is sharded as its weight is."""
     arithmetic = _Arithmetic()
     held = [
         dataclasses.replace(x, gradient_dtype=arithmetic.wide)
@@ -99,4 +97,4 @@ def new_plan(
         else x
         for x in settings or ()
     ]
-    return Plan(weights, arithmetic, held, stack=False)
+    return Plan(weights, arithmetic, held, stack and not any(x.device for x in weights))
