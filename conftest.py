@@ -27,7 +27,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 _FOR_BOTH = ["clipping", "conformance", "engine", "golden", "schedules", "stats", "training"]
-_FOR_BOTH += [f"optimizers/test_{x}.py" for x in ("guard", "loading", "loss_scale", "weight_specs")]
+_FOR_BOTH += [
+    f"optimizers/test_{x}.py"
+    for x in ("guard", "live", "loading", "loss_scale", "packed", "reset", "weight_specs")
+]
 
 
 def pytest_ignore_collect(collection_path):

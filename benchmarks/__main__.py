@@ -8,7 +8,18 @@ import sys
 import keras
 import tensorflow as tf
 
-from benchmarks import advice, data, features, growth, sparse, steps, timing, tools
+from benchmarks import (
+    advice,
+    data,
+    features,
+    growth,
+    packed,
+    packed_loss,
+    sparse,
+    steps,
+    timing,
+    tools,
+)
 from benchmarks.weight_sets import SETS
 
 TABLES = {
@@ -33,6 +44,8 @@ TABLES = {
     "churn": growth.churn_table,
     "slices": growth.slices,
     "window": growth.window_bytes,
+    "8-bit": packed.table,
+    "8-bit-loss": packed_loss.table,
     "import": growth.import_time,
 }
 

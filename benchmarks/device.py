@@ -6,6 +6,7 @@ It needs Keras, JAX and PyTorch, and no TensorFlow. Optax is timed if it is inst
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import os
 import tempfile
@@ -22,7 +23,7 @@ import tfgradkit as gk
 from benchmarks import peers, timing
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
-from tests.conformance.harness import expected
+from tests.conformance.harness import Mode, expected
 from tests.conformance.registry import CASES
 
 
@@ -32,12 +33,13 @@ def check_the_law():
     warnings.filterwarnings("ignore", "An update was skipped")
     with jax.default_matmul_precision("highest"), tempfile.TemporaryDirectory() as folder:
         for name, case in cases.items():
-            oracle = expected(case)
+            oracle = expected(case, shapes := case.shapes or Mode.shapes)
             for label, mode in modes.items():
+                mode = dataclasses.replace(mode, shapes=shapes)
                 tolerance = 4e-3 if mode.dtype == "bfloat16" or name == "Muon" else 1e-4
                 for pair in zip(on_jax.Run(case, mode).whole(folder), oracle):
                     np.testing.assert_allclose(
-                        *pair, tolerance, tolerance / 10, err_msg=f"{name}, {label}"
+                        *pair, tolerance, case.error or tolerance / 10, err_msg=f"{name}, {label}"
                     )
     print(f"The law holds for {len(cases)} cases in {len(modes)} modes.")
 

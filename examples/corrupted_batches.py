@@ -1,4 +1,4 @@
-"""Train on digits of which a few batches are corrupted, under four kinds of clipping."""
+"""Train on digits of which a few batches are corrupted, under several kinds of clipping."""
 
 import argparse
 
@@ -14,6 +14,9 @@ CLIPPERS = {
     "ClipByGlobalNorm(1.0)": lambda: gk.clipping.ClipByGlobalNorm(1.0),
     "AutoClip()": gk.clipping.AutoClip,
     "ZClip()": gk.clipping.ZClip,
+    "AdaGC()": gk.clipping.AdaGC,
+    "SkipSpikes()": gk.clipping.SkipSpikes,
+    "SkipSpikes(), then 1.0": lambda: [gk.clipping.SkipSpikes(), gk.clipping.ClipByGlobalNorm(1.0)],
 }
 
 

@@ -9,6 +9,7 @@ import sys
 import textwrap
 
 from tfgradkit.optimizers import twins
+from tfgradkit.optimizers.live import names
 
 STUB = pathlib.Path(twins.__file__).with_suffix(".pyi")
 HEAD = """\
@@ -27,22 +28,21 @@ TWINS: dict[str, type[GradientMixin]]
 """
 
 
-def declaration(parameter):
+def declaration(parameter, live):
     if parameter.kind is parameter.VAR_KEYWORD:
         return "**kwargs: Any"
     annotation = parameter.annotation
     if annotation is parameter.empty:
-        plain = (
-            isinstance(parameter.default, (bool, int, float)) and parameter.name != "learning_rate"
-        )
+        plain = isinstance(parameter.default, (bool, int, float)) and parameter.name not in live
         annotation = type(parameter.default).__name__ if plain else "Any"
     return f"{parameter.name}: {annotation} = {parameter.default!r}"
 
 
 def stub_class(name, twin):
     parameters = list(twin.__signature__.parameters.values())
-    positional = [declaration(p) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    rest = [declaration(p) for p in parameters[len(positional) :]]
+    live = {"learning_rate", *names(twin)}
+    positional = [declaration(p, live) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    rest = [declaration(p, live) for p in parameters[len(positional) :]]
     arguments = ", ".join(["self", *positional, "*", *rest])
     body = f'"""{twin.__doc__}\n"""\n\ndef __init__({arguments}) -> None: ...\n'
     return f"class {name}(GradientMixin, keras.optimizers.{name}):\n{textwrap.indent(body, '    ')}"

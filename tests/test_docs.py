@@ -57,9 +57,11 @@ def test_sick_networks(capsys):
 
 def test_corrupted_batches(capsys):
     corrupted_batches.main(["--steps", "45", "--seeds", "1"])
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:]]
-    assert len(losses) == 4
-    assert losses[0] > max(losses[1:])
+    none, *clipped, too_early, both = (
+        float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:]
+    )
+    assert none > max(*clipped, both)
+    assert too_early == none  # `SkipSpikes` does not know half of its window yet.
 
 
 def test_snr(capsys):

@@ -12,6 +12,7 @@ from tensorflow.python.framework import kernels
 import tfgradkit as gk
 from tests.conformance.registry import OPTIMIZERS, classes
 from tests.drop_in.registry import descend, some_weights
+from tests.optimizers.test_packed import BOTH_FORMS
 from tests.support import mirrored
 
 # TensorFlow rewrites these before it places ops, or they hold nothing.
@@ -101,6 +102,7 @@ def traced_step(optimizer, watch, scope, prepare):
 def test_a_full_train_step_adds_no_cpu_only_op(replicas, window, prepared):
     def optimizer():
         clip = [gk.clipping.AdaptiveClip(), gk.clipping.AutoClip(), gk.clipping.ZClip()]
+        clip += [gk.clipping.SkipSpikes(), gk.clipping.AdaGC()]
         rates = [
             gk.schedules.Noam(8),
             gk.schedules.OneCycle(1, 9),
@@ -144,6 +146,18 @@ def test_no_rule_adds_a_cpu_only_op(name, dtype):
         for kind, own in zip(classes(case.rule), (dtype, "float32"))
     )
     assert cpu_only_ops(ours) - cpu_only_ops(stock) - {("Sin", "bfloat16")} == set()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_8_bit_state_and_scheduled_settings_add_no_cpu_only_op(dtype):
+    weights = [keras.Variable("ones", shape, dtype) for shape in [(64, 70), (2**13 + 1, 2**10)]]
+    optimizer = gk.optimizers.AdamW(
+        beta_1=gk.schedules.OneCycle(1, 9).momentum(), global_clipnorm=1.0, **BOTH_FORMS
+    )
+    optimizer.build(weights)
+    step = tf.function(lambda grads: optimizer.apply(grads, weights))
+    graph = step.get_concrete_function([tf.TensorSpec(w.shape, dtype) for w in weights]).graph
+    assert cpu_only_ops(graph) == set()
 
 
 @pytest.mark.parametrize("rule", ["Adam", "RMSprop"])

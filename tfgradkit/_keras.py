@@ -5,7 +5,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -91,6 +91,13 @@ def variable_key(variable: Variable) -> Hashable:
 # Optimizers
 
 
+def optimizer_with(
+    optimizer: keras.Optimizer, attributes: Mapping[str, object]
+) -> contextlib.AbstractContextManager[None]:
+    """Within it the rule sees `attributes`: stand-ins for its settings, slots or methods."""
+    return patched(optimizer, **attributes)
+
+
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
     return optimizer._iterations
 
@@ -105,11 +112,15 @@ def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     return source if isinstance(source, keras.Variable) else None
 
 
-def config_with_rate(optimizer: keras.Optimizer, rate: float) -> dict[str, object]:
-    """Its schedule, which may have no config, is never asked for one."""
+def config_with_rate(
+    optimizer: keras.Optimizer, rate: float, schedules: Mapping[str, object]
+) -> dict[str, object]:
+    """No schedule is asked for a config, which it may lack. Those of settings go in as they are."""
     other = object.__new__(type(optimizer))
-    vars(other).update(vars(optimizer), _learning_rate=keras.Variable(rate))
-    return other.get_config()
+    vars(other).update(
+        vars(optimizer), _learning_rate=keras.Variable(rate), **dict.fromkeys(schedules)
+    )
+    return {**other.get_config(), **schedules}
 
 
 def strategy_of(optimizer: keras.Optimizer) -> Strategy:

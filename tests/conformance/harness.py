@@ -91,16 +91,19 @@ def dense_gradient(batch, shapes):
 def expected(case, shapes=SHAPES):
     weights = [keras.Variable(x, name=name) for name, x in zip(NAMES, initial_weights(shapes))]
     optimizer, clip = classes(case.rule)[1](0.0, **case.shared), case.clip()
-    for step, batch in enumerate(batches(shapes)):
+    for batch in batches(shapes):
+        step = int(optimizer.iterations.numpy())
         optimizer.learning_rate = float(case.rate(step))
-        grads = clip(dense_gradient(batch, shapes), [w.numpy() for w in weights])
+        vars(optimizer).update({name: value(step) for name, value in case.scheduled.items()})
+        if not (grads := clip(dense_gradient(batch, shapes), [w.numpy() for w in weights])):
+            continue
         state = [weights[0], *(v for v in optimizer.variables if v.name.startswith("table"))]
         before, used = [v.numpy() for v in state], np.isin(range(shapes[0][0]), batch[0])
         optimizer.apply([ops.convert_to_tensor(g, "float32") for g in grads], weights)
         for variable, old in zip(state, before) if case.lazy else ():
             variable.assign(np.where(used[:, None], variable.numpy(), old))
     optimizer.finalize_variable_values(weights)
-    return [w.numpy() for w in weights]
+    return [*(w.numpy() for w in weights), optimizer.iterations.numpy()]
 
 
 class Run:
@@ -163,8 +166,8 @@ class Run:
 
     def result(self):
         self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
-        assert int(self.model.optimizer.iterations.numpy()) == STEPS
-        return [w.numpy().astype("float64") for w in self.model.trainable_weights]
+        state = (*self.model.trainable_weights, self.model.optimizer.iterations)
+        return [x.numpy().astype("float64") for x in state]
 
     def whole(self, folder):
         calls = self.calls()

@@ -1,6 +1,7 @@
 """Every optimizer, clipper, schedule and setting, each with an oracle from outside tfgradkit."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,9 @@ class Case:
     clip: Callable = lambda: lambda grads, weights: grads  # Makes the oracle's clipper.
     rate: Callable = lambda step: 0.05
     lazy: bool = False  # Whether the table's rows that a batch does not use stay as they are.
+    scheduled: dict = dataclasses.field(default_factory=dict)  # The oracle's settings, by step.
+    shapes: tuple | None = None  # In place of the mode's.
+    error: float = 0  # What the law's exceptions allow.
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -102,6 +106,70 @@ def z_clip():
     return clip
 
 
+def skip_spikes():
+    """As `SkipStepOptimizer` in OLMo-core."""
+    norms = []
+
+    def clip(grads, _):
+        norms.append(norm(grads))
+        earlier = norms[-5:-1]
+        if len(earlier) >= 2 and norms[-1] - np.mean(earlier) > 6 * np.std(earlier, ddof=1):
+            return None
+        return grads
+
+    return clip
+
+
+def ada_gc(ratio=1.04, beta=0.99, warmup_steps=100, max_norm=1.0):
+    """Algorithm 1 of the paper."""
+    state = {"step": 0, "gamma": math.inf}
+
+    def clip(grads, _):
+        if warming := state["step"] < warmup_steps:
+            grads = cut(grads, max_norm)
+        else:
+            grads = [cut([g], ratio * x)[0] for g, x in zip(grads, state["gamma"])]
+        old, norms = state["gamma"], np.array([norm([g]) for g in grads])
+        new = np.minimum(old, norms) if warming else beta * old + (1 - beta) * norms
+        state.update(step=state["step"] + 1, gamma=new)
+        return grads
+
+    return clip
+
+
+def falling(first, last):
+    """A schedule, and its oracle."""
+    schedule = keras.optimizers.schedules.PolynomialDecay(first, 4, last)
+    return schedule, lambda step: first + (last - first) * step / 4
+
+
+def scheduled(name, **ends):
+    pairs = {key: falling(*x) for key, x in ends.items()}
+    return Case(
+        name,
+        {key: 0.5 for key in ends if key == "momentum"} | {"use_ema": "ema_momentum" in ends},
+        lambda: {key: schedule for key, (schedule, _) in pairs.items()},
+        scheduled={key: oracle for key, (_, oracle) in pairs.items()},
+    )
+
+
+def scheduled_limit():
+    limits = map(falling(2.0, 0.4)[1], itertools.count())
+    return lambda grads, _: cut(grads, next(limits))
+
+
+def packed(name, error, **shared):
+    """A table and kernels that are stacked, alone, and grouped along their first axis."""
+    specs = [gk.WeightSpec("", master_copy="int8")]
+    return Case(
+        name,
+        shared,
+        lambda: {"slot_dtype": "int8", "weight_specs": specs},
+        shapes=((110, 40), (4100, 5), (2,), (110, 40), (2,), ()),
+        error=error,
+    )
+
+
 def clipper(make, oracle=None, *, stateful=None):
     return Case(own=lambda: {"clip": make()}, clip=stateful or (lambda: oracle))
 
@@ -155,6 +223,13 @@ CLIPPERS = {
     "ZClip": clipper(
         lambda: clipping.ZClip(z_threshold=0.5, warmup_steps=2, max_norm=None), stateful=z_clip
     ),
+    "SkipSpikes": clipper(lambda: clipping.SkipSpikes(window=4), stateful=skip_spikes),
+    "AdaGC": clipper(
+        lambda: clipping.AdaGC(1.1, 0.5, 2, 0.5), stateful=lambda: ada_gc(1.1, 0.5, 2, 0.5)
+    ),
+    "scheduled limit": clipper(
+        lambda: clipping.ClipByGlobalNorm(falling(2.0, 0.4)[0]), stateful=scheduled_limit
+    ),
     "Clipper": clipper(Center, lambda gs, ws: [g - g.mean() + 0.01 * w for g, w in zip(gs, ws)]),
     "chain": clipper(
         lambda: [
@@ -186,6 +261,15 @@ SETTINGS = {
         lambda: {"weight_specs": [gk.WeightSpec("table", lazy=True)]},
         lazy=True,
     ),
+    "scheduled betas": scheduled(
+        "AdamW", beta_1=(0.9, 0.1), beta_2=(0.5, 0.9), weight_decay=(0.5, 0.0)
+    ),
+    "scheduled momentum": scheduled("SGD", momentum=(0.9, 0.1), ema_momentum=(0.2, 0.8)),
+    "variable momentum": Case(
+        "RMSprop", {"momentum": 0.25}, lambda: {"momentum": keras.Variable(0.25)}
+    ),
+    "8-bit AdamW": packed("AdamW", 6e-3, weight_decay=0.1, global_clipnorm=1.0),
+    "8-bit SGD": packed("SGD", 2e-3, momentum=0.9),
 }
 
 CASES = OPTIMIZERS | CLIPPERS | SCHEDULES | SETTINGS

@@ -39,10 +39,12 @@ def oracle(case, shapes):
 
 
 def check(case, mode, folder):
+    mode = dataclasses.replace(mode, shapes=registry.CASES[case].shapes or mode.shapes)
     actual = Run(registry.CASES[case], mode).whole(folder)
     # Muon's orthogonalization magnifies rounding.
     tolerance = ROUNDING.get(mode.dtype, 1e-3 if case == "Muon" else 5e-5)
-    close(actual, oracle(case, mode.shapes), tolerance * 1.01, 1e-4 if case == "Muon" else 5e-6)
+    absolute = registry.CASES[case].error or (1e-4 if case == "Muon" else 5e-6)
+    close(actual, oracle(case, mode.shapes), tolerance * 1.01, absolute)
 
 
 @pytest.mark.parametrize(("case", "mode"), PAIRS)
@@ -54,6 +56,10 @@ def test_the_lazy_case_differs_from_the_dense_one():
     lazy = registry.CASES["lazy"]
     dense = expected(dataclasses.replace(lazy, lazy=False))
     assert np.abs(expected(lazy)[0] - dense[0]).max() > 0.01
+
+
+def test_the_spike_case_has_a_spike():
+    assert expected(registry.CASES["SkipSpikes"])[-1] == STEPS - 1
 
 
 def test_every_public_class_is_registered():

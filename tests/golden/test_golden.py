@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfgradkit as gk
-from tests.golden import kinds, make
+from tests.golden import kinds, make, packed
 from tests.support import ON_JAX, close, tf
 from tfgradkit.core.archive import FORMAT_VERSION
 
@@ -47,3 +47,11 @@ def test_every_kind_of_state_resumes(version, name):
     if name.startswith("keras_scaler"):  # Saved at 8, one step in; it doubles every two updates.
         uncut[-1] = 32 if version < 3 else uncut[-1]  # Keras's scaler counted calls.
     close(kinds.train(kinds.load(name, path), range(3, 8)), uncut, 1e-4)
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+def test_8_bit_state_resumes(version):
+    path = pathlib.Path(__file__).parent / f"v{version}" / "packed.keras"
+    resumed = packed.train(keras.saving.load_model(path), range(3, 6))
+    assert np.isclose(resumed, np.load(path.with_suffix(".npy")), 1e-3, 1e-5).mean() > 0.99
+    assert resumed[-1] == 5

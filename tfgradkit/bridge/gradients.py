@@ -8,7 +8,7 @@ from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight, labels, path_of
 from tfgradkit.engine.gradient import Gradient, Part
-from tfgradkit.engine.plan import Group, Plan
+from tfgradkit.engine.plan import LARGEST_STACKED, Group, Plan
 
 
 def _real_shape(shape: tuple[int | None, ...], dtype: str) -> tuple[int | None, ...]:
@@ -59,13 +59,14 @@ def by_position(
     entries: list[Grad] = [None] * len(plan.weights)
     for position, grad in zip(positions, grads):
         if grad is not None:
-            earlier, grad = entries[position], _checked(grad, plan.weights[position])
-            entries[position] = grad if earlier is None else _dense(earlier) + _dense(grad)
+            earlier, weight = entries[position], plan.weights[position]
+            stays = plan.settings[position].slot_dtype == "int8" and weight.size > LARGEST_STACKED
+            grad = _checked(grad, weight, stays and earlier is None)
+            if earlier is not None:
+                dtype = weight.compute_dtype
+                grad = backend.exactly_as(earlier, dtype) + backend.exactly_as(grad, dtype)
+            entries[position] = grad
     return entries
-
-
-def _dense(grad: Array) -> Array:
-    return backend.exactly_as(grad, grad.dtype)
 
 
 def pack(plan: Plan, entries: Sequence[Grad]) -> Gradient:
@@ -106,7 +107,7 @@ def as_given(part: Part, original: Grad) -> Grad:
     return backend.as_sparse(values, part, original) if is_sparse else values
 
 
-def _checked(grad: Grad, weight: Weight) -> Grad:
+def _checked(grad: Grad, weight: Weight, may_stay_narrow: bool) -> Grad:
     """`grad` as real numbers in the dtype of computation, with its weight's static shape."""
     if not weight.is_trained and not weight.is_overwritten:
         raise ValueError(
@@ -119,7 +120,8 @@ def _checked(grad: Grad, weight: Weight) -> Grad:
     def converted(values: Array) -> Array:
         if weight.is_complex:
             values = backend.as_real(backend.exactly_as(values, weight.dtype))
-        if values.dtype.name != weight.compute_dtype:
+        stays = may_stay_narrow and values is grad and values.dtype.name == weight.dtype
+        if values.dtype.name != weight.compute_dtype and not stays:
             values = backend.exactly_as(values, weight.compute_dtype)
         if not backend.take_shape(values, shape):
             raise ValueError(

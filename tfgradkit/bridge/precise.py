@@ -1,4 +1,6 @@
-"""16-bit weights and their float32 master copies."""
+"""16-bit weights and their master copies."""
+
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -8,6 +10,7 @@ from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight
+from tfgradkit.engine import packing
 from tfgradkit.engine.gradient import Rows
 
 _LARGEST_FLOAT16 = float(np.finfo("float16").max)
@@ -17,24 +20,38 @@ class Precise:
     """A weight, or its average, as the update sees it: if it has 16 bits, in float32."""
 
     def __init__(self, weight: Weight, variable: Variable, master: keras.Variable | None) -> None:
+        """`master` is a float32 copy, or in int8 what rounding to 16 bits has left over."""
         self.weight, self.variable, self.master = weight, variable, master
+        self.variables = [variable] if master is None else [variable, master]
+        self.has_residual = master is not None and master.dtype == "int8"
         # The real variable that a rule can update, if there is one.
-        self.target = master if weight.is_16_bit else variable
+        self.target = None if self.has_residual else master if weight.is_16_bit else variable
 
     def read(self, rows: Rows | None = None) -> Array:
-        stored = backend.read(self.variable, rows)
-        value = backend.exactly_as(stored, "float32") if self.weight.is_16_bit else stored
+        return self.decode([backend.read(variable, rows) for variable in self.variables])
+
+    def write(self, value: Array, rows: Rows | None = None) -> None:
+        for variable, stored in zip(self.variables, self.encode(value)):
+            backend.assign(variable, stored, rows)
+
+    def decode(self, stored: Sequence[Array]) -> Array:
+        """From the values of `variables`."""
+        own, master = stored[0], stored[-1]
+        if self.has_residual:
+            return packing.with_residual(own, master)
+        value = backend.exactly_as(own, "float32") if self.weight.is_16_bit else own
         if self.master is None:
             return value
         # A value that is not the master's rounding was assigned from outside, and wins.
-        master = backend.read(self.master, rows)
-        is_its_rounding = backend.same_bits(backend.exactly_as(master, stored.dtype), stored)
+        is_its_rounding = backend.same_bits(backend.exactly_as(master, own.dtype), own)
         return ops.where(is_its_rounding, master, value)
 
-    def write(self, value: Array, rows: Rows | None = None) -> None:
-        if self.master is not None:
-            backend.assign(self.master, value, rows)
-        backend.assign(self.variable, self._in_range(value), rows)
+    def encode(self, value: Array) -> list[Array]:
+        if not self.weight.is_16_bit:
+            return [value]
+        rounded = backend.exactly_as(self._in_range(value), self.weight.dtype)
+        master = packing.residual(value, rounded) if self.has_residual else value
+        return [rounded, master][: len(self.variables)]
 
     def _in_range(self, value: Array) -> Array:
         """A step that is finite in float32 must not round to an infinite weight."""

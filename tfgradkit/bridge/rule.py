@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -11,8 +12,11 @@ from keras import ops, optimizers
 from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import packed
 from tfgradkit.bridge.gradients import as_native
 from tfgradkit.bridge.precise import Precise
+from tfgradkit.core.live import Bounded
+from tfgradkit.engine import packing
 from tfgradkit.engine.gradient import Gradient, Part
 from tfgradkit.engine.guard import Decision
 from tfgradkit.engine.plan import Plan, Settings
@@ -32,10 +36,11 @@ class Rule:
         replicas: backend.Replicas,
         weights: Mapping[int, Precise],
         slots: Mapping[int | None, Mapping[str, keras.Variable]],
+        packed_slots: Mapping[int, Mapping[str, packed.PackedSlot]],
     ) -> None:
         """`slots` are by position and name; those under `None` are no one weight's."""
         self._optimizer, self._plan, self._replicas = optimizer, plan, replicas
-        self._weights, self._slots = weights, slots
+        self._weights, self._slots, self._packed = weights, slots, packed_slots
         self._elementwise = any(kind.__name__ in _ELEMENTWISE for kind in type(optimizer).__mro__)
         self._divides_by_rate = isinstance(optimizer, optimizers.Ftrl)  # Warm-up starts it at 0.
         self.rate_in_effect: Array | None = None  # What hooks get as `learning_rate`.
@@ -49,6 +54,8 @@ class Rule:
         # An idling kernel spares a GPU the wait for the guard, unless it waits for ids anyway.
         is_dense = not any(part.rows for part in decisions[0].gradient.parts)
         idles = kernel and kernel.idle is not None and is_dense and not backend.is_eager()
+        if has_hooks and self._packed:
+            raise packed.refusal(self._optimizer)
         if has_hooks:
             backend.when(moves[0], lambda: self._through_hooks(decisions))
         elif idles or backend.inside_xla():
@@ -77,7 +84,7 @@ class Rule:
 
     def _step(self, decision: Decision, kernel: backend.Kernel | None, gate: Array | None) -> None:
         gradient, update_step = _known_now(decision), self._optimizer.update_step
-        rates = _Rates(decision.rate if gate is None else ops.where(gate, decision.rate, 0))
+        rates = _Rates(decision, gate)
 
         @functools.cache
         def fused(scale: float, dtype: object) -> Callable[..., object]:
@@ -111,13 +118,46 @@ class Rule:
                 update_step(grad, cell, rates.scaled(scale))
             return weight.write(cell.tensor, rows)
 
-        for position, part in self._moving(gradient, gate).items():
+        is_packed = [x.group.positions[0] in self._packed for x in gradient.parts]
+        others = [x for x, skip in zip(gradient.parts, is_packed) if not skip]
+        for position, part in self._moving(gradient.but(parts=others), gate).items():
+            self._plan.at(part.group, update, position, part)
+        if any(is_packed):
+            parts = list(itertools.compress(gradient.parts, is_packed))
+            self._step_packed(gradient.but(parts=parts), rates, gate)
+
+    def _step_packed(self, gradient: Gradient, rates: _Rates, gate: Array | None) -> None:
+        stacked = [part for part in gradient.parts if part.group.stacked]
+        settle, offset = gradient.settler(), packing.offset_at(rates.step)
+
+        def update(position: int, part: Part) -> None:
+            weight, slots = self._weights[position], list(self._packed[position].values())
+            rate = rates.scaled(scale := part.group.settings.learning_rate_scale)
+            decay = self._decay_of(position)
+            decay = None if decay is None else rates.decay(decay, scale, "float32")
+
+            def move(grad: Array, cell: Variable, *cells: Variable) -> None:
+                if decay is not None:
+                    cell.assign_sub(cell * decay)
+                grad = grad if part.group.stacked else settle(Part(part.group, grad))
+                lists = {slot.attribute: {position: x} for slot, x in zip(slots, cells)}
+                with _keras.optimizer_with(self._optimizer, lists):
+                    self._optimizer.update_step(grad, cell, rate)
+
+            rows = part.rows if slots[0].axis and self._takes_rows(position) else None
+            present, touched = _limits(gradient, position, part if rows is None else None)
+            gates = _both(gate, present), _gates(weight, {}, None, touched)[0]
+            grad = part.values if rows else part.dense()
+            packed.update(weight, slots, move, grad, rows, gates, self._plan.arithmetic, offset)
+
+        parts = {x.group.positions[0]: x for x in gradient.parts if not x.group.stacked}
+        for position, part in (parts | gradient.but(parts=stacked).per_weight()).items():
             self._plan.at(part.group, update, position, part)
 
     def _through_hooks(self, decisions: Sequence[Decision]) -> None:
         """Any rule: Keras's own hooks, on real variables and dense gradients."""
         optimizer, replicas, settings = self._optimizer, self._replicas, self._plan.settings
-        rates = _Rates(decisions[0].rate)
+        rates = _Rates(decisions[0], None)
 
         def begin(decision: Decision) -> tuple[dict[int, Array], list[tuple]]:
             gradient, grads, to_undo = _known_now(decision), {}, []
@@ -151,7 +191,7 @@ class Rule:
                 replicas.run(functools.partial(_keras.run_weight_decay, optimizer, decayed))
         patches = {} if set(scales.values()) <= {1} else {"update_step": at_own_rate}
         rule = functools.partial(_keras.run_update_rule, optimizer)
-        with self._at_rate(rates.scaled(1)), _keras.patched(optimizer, **patches):
+        with self._at_rate(rates.scaled(1)), _keras.optimizer_with(optimizer, patches):
             variables = list(targets.values())
             replicas.run(lambda own: rule(list(own.values()), variables, rates.scaled(1)), grads)
         replicas.each(end, to_undo)
@@ -170,7 +210,7 @@ class Rule:
         elif (decay := self._decay_of(position)) is not None:
             target.assign_sub(target * rates.decay(decay, scale, target.dtype))
 
-    def _decay_of(self, position: int) -> float | Array | None:
+    def _decay_of(self, position: int) -> float | Array | Bounded | None:
         decay = self._plan.settings[position].weight_decay
         if decay is None and self._optimizer.weight_decay is not None:
             decays = _keras.decays(self._optimizer, self._weights[position].variable)
@@ -198,22 +238,25 @@ class Rule:
 class _Rates:
     """The numbers that follow from one update's rate, each computed once."""
 
-    def __init__(self, rate: Array) -> None:
+    def __init__(self, decision: Decision, gate: Array | None) -> None:
+        rate = decision.rate if gate is None else ops.where(gate, decision.rate, 0)
         self._known: dict[object, Array] = {1: rate}
+        self.step = decision.step
 
     def scaled(self, scale: float) -> Array:
         if scale not in self._known:
             self._known[scale] = self._known[1] * scale
         return self._known[scale]
 
-    def decay(self, decay: float | Array, scale: float, dtype: object) -> Array:
+    def decay(self, decay: float | Array | Bounded, scale: float, dtype: object) -> Array:
         if (key := (id(decay), scale, dtype)) not in self._known:
             rate = backend.exactly_as(self.scaled(scale), dtype)
+            decay = decay.read(self.step)[1] if isinstance(decay, Bounded) else decay
             self._known[key] = backend.exactly_as(decay, dtype) * rate
         return self._known[key]
 
 
-def _decay_settings(settings: Settings) -> tuple[float, float | None]:
+def _decay_settings(settings: Settings) -> tuple[float, float | Bounded | None]:
     return settings.learning_rate_scale, settings.weight_decay
 
 

@@ -5,7 +5,7 @@ from keras import ops
 
 from tfgradkit._types import Array
 from tfgradkit.clipping.base import Clipper
-from tfgradkit.core import checks
+from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient, Part
@@ -31,9 +31,11 @@ class AdaptiveClip(Clipper):
         [0.0, 2.5]
     """
 
+    _limits = ("ratio",)
+
     def __init__(
         self,
-        ratio: float = 0.01,
+        ratio: live.Setting = 0.01,
         eps: float = 1e-3,
         axis: int = -1,
         *,
@@ -41,7 +43,7 @@ class AdaptiveClip(Clipper):
         exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
-        self.ratio = checks.number("ratio", ratio, above=0)
+        self.ratio = live.checked("ratio", ratio, above=0)
         self.eps = checks.number("eps", eps, at_least=0)
         self.axis = checks.integer("axis", axis, at_least=-32)
 
@@ -53,6 +55,7 @@ class AdaptiveClip(Clipper):
         # In this unit neither a square nor the factor leaves float32.
         unit = unit_for(gradient.norms)
         units, inverses = gradient.plan.split(unit), gradient.plan.split(1 / unit)
+        ratios = gradient.plan.split(live.at(self.ratio, gradient.step))
 
         def clip(part: Part) -> Part:
             group, values, rows = part
@@ -72,7 +75,7 @@ class AdaptiveClip(Clipper):
             weight_norm, norm = (
                 ops.sqrt(ops.sum(ops.square(x), within, keepdims=True)) for x in (own, values)
             )
-            limit = self.ratio * ops.maximum(weight_norm, self.eps)
+            limit = ratios[group] * ops.maximum(weight_norm, self.eps)
             factor = ops.where(norm * units[group] > limit, limit / norm, units[group])
             return Part(group, values * factor, rows)
 
@@ -81,6 +84,8 @@ class AdaptiveClip(Clipper):
 
 class _ClipByHistory(Clipper):
     """Holds the global norm to a limit that earlier norms give."""
+
+    max_norm: live.Setting | None = None
 
     def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
         """This step's limit, and the state that has seen `norm`. All zeros is a fresh state."""
@@ -91,6 +96,8 @@ class _ClipByHistory(Clipper):
     ) -> tuple[Gradient, History]:
         norm = gradient.norm()
         limit, state = self._next_limit(norm, state)
+        if self.max_norm is not None:
+            limit = ops.minimum(limit, gradient.setting(self.max_norm))
         return gradient.scaled(shrinkage(norm, limit)), state
 
 
@@ -173,12 +180,14 @@ class ZClip(_ClipByHistory):
         [1.0, 3.0, 2.625]
     """
 
+    _limits = ("max_norm",)
+
     def __init__(
         self,
         alpha: float = 0.97,
         z_threshold: float = 2.5,
         warmup_steps: int = 25,
-        max_norm: float | None = 1.0,
+        max_norm: live.Setting | None = 1.0,
         *,
         include: Match | None = None,
         exclude: Match | None = None,
@@ -187,7 +196,9 @@ class ZClip(_ClipByHistory):
         self.alpha = checks.number("alpha", alpha, at_least=0, below=1)
         self.z_threshold = checks.number("z_threshold", z_threshold, above=0)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
-        self.max_norm = None if max_norm is None else checks.limit("max_norm", max_norm, above=0)
+        self.max_norm = (
+            None if max_norm is None else live.checked("max_norm", max_norm, above=0, infinite=True)
+        )
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return {name: np.array(0.0) for name in ("count", "mean", "variance")}
@@ -205,6 +216,4 @@ class ZClip(_ClipByHistory):
         new_mean = mean + share * (target - mean)
         square = (target - new_mean) * (target - ops.where(warming, mean, new_mean))
         variance = variance + share * (square - variance)
-        if self.max_norm is not None:
-            target = ops.minimum(target, ops.convert_to_tensor(self.max_norm, norm.dtype))
         return target, {"count": count + 1, "mean": new_mean, "variance": variance}

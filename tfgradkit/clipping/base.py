@@ -1,5 +1,6 @@
 """The contract that every clipper meets."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
 from tfgradkit.bridge import gradients
 from tfgradkit.bridge.precise import Precise
-from tfgradkit.core import checks
+from tfgradkit.core import checks, live
 from tfgradkit.core.config import constructor_arguments
 from tfgradkit.core.selectors import Match, Selection
 from tfgradkit.engine.gradient import Gradient, Part
@@ -47,6 +48,8 @@ class Clipper:
     selection = Selection()
     _state: dict[str, keras.Variable] | None = None
     _is_owned = False
+    _limits: tuple[str, ...] = ()  # The arguments that may be variables or schedules.
+    _per_weight: tuple[str, ...] = ()  # The entries of the history that each weight has one of.
 
     def __init__(self, *, include: Match | None = None, exclude: Match | None = None) -> None:
         self.selection = Selection(include, exclude)
@@ -71,15 +74,34 @@ class Clipper:
     def state(self) -> dict[str, keras.Variable]:
         """The history's variables, by name."""
         if self._state is None:
-            self._state = self._new_state()
+            self._state = self._new_state(0)
         return self._state
 
-    def _new_state(self) -> dict[str, keras.Variable]:
+    def _new_state(self, weights: int) -> dict[str, keras.Variable]:
         initial = {name: np.asarray(x) for name, x in self.initial_state().items()}
+        initial |= {name: np.full(weights, initial[name]) for name in self._per_weight}
         return {
             name: backend.new_variable(name, x.dtype.name, x.shape, value=x)
             for name, x in initial.items()
         }
+
+    def _fit_state(self, weights: int) -> None:
+        """Called alone, a clipper learns the number of weights from its first call."""
+        for name in self._per_weight:
+            if not (known := self.state[name].shape[0]):
+                self._state = self._new_state(weights)
+            elif known != weights:
+                raise ValueError(
+                    f"This {type(self).__name__} has a history for {known} gradients. Received "
+                    f"{weights}. Make another for other weights."
+                )
+
+    def _bounded(self) -> list[live.Bounded]:
+        return [
+            live.Bounded(setting, *((-math.inf, 0) if name == "lower" else (0, math.inf)))
+            for name in self._limits
+            if live.is_live(setting := getattr(self, name))
+        ]
 
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None
@@ -138,6 +160,7 @@ class Clipper:
         def read(position: int) -> Variable:
             return Precise(weights[position], weights[position].variable, None).readable()
 
+        self._fit_state(len(plan))
         old = read_state(self.state)
         finite = ops.all(ops.isfinite(gradient.norms)) if old else None
         clipped, new = self.transform(gradient, old, None if variables is None else read)
@@ -150,23 +173,28 @@ class Clipper:
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments, read from attributes of the same names."""
         arguments = constructor_arguments(self, but=("include", "exclude"))
-        variables = {
-            k: ops.convert_to_numpy(x).tolist() for k, x in arguments.items() if checks.is_array(x)
-        }
-        return {**arguments, **variables, **self.selection.get_config()}
+        names = [k for k, x in arguments.items() if k in self._limits or checks.is_array(x)]
+        saved = {name: live.saved(arguments[name]) for name in names}
+        return {**arguments, **saved, **self.selection.get_config()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Clipper:
-        return cls(**config)
+        return cls(**{name: live.restored(entry) for name, entry in config.items()})
 
 
 class OwnedClipper:
     """A clipper in one optimizer. The first to be built has its `state`, and each other its own."""
 
-    def __init__(self, clipper: Clipper, selected: np.ndarray | None) -> None:
-        self._clipper, self._selected = clipper, selected
-        self.state = clipper._new_state() if clipper._is_owned else clipper.state
+    def __init__(self, clipper: Clipper, selected: np.ndarray | None, weights: int) -> None:
+        self._clipper, self._selected, self.per_weight = clipper, selected, clipper._per_weight
+        if self.per_weight and not clipper._is_owned:  # Alone, it has them in another order.
+            clipper._state = clipper._new_state(weights)
+        self.state = clipper._new_state(weights) if clipper._is_owned else clipper.state
         clipper._is_owned = True
+
+    def reset(self) -> None:
+        for name, value in self._clipper.initial_state().items():
+            backend.assign(self.state[name], np.broadcast_to(value, self.state[name].shape))
 
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None

@@ -4,9 +4,8 @@ import math
 
 from keras import ops
 
-from tfgradkit._types import Array
 from tfgradkit.clipping.base import Clipper
-from tfgradkit.core import checks
+from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient, Part
@@ -23,12 +22,14 @@ class ClipByValue(Clipper):
         [-1.0, 0.5]
     """
 
+    _limits = ("limit", "lower", "upper")
+
     def __init__(
         self,
-        limit: float | Array | None = None,
+        limit: live.Setting | None = None,
         *,
-        lower: float | Array | None = None,
-        upper: float | Array | None = None,
+        lower: live.Setting | None = None,
+        upper: live.Setting | None = None,
         include: Match | None = None,
         exclude: Match | None = None,
     ) -> None:
@@ -38,17 +39,22 @@ class ClipByValue(Clipper):
                 "Give either `limit`, or `lower` and `upper`. "
                 f"Received: limit={limit!r}, lower={lower!r}, upper={upper!r}"
             )
-        self.lower = checks.limit("lower", -math.inf if lower is None else lower, at_most=0)
-        self.upper = checks.limit("upper", math.inf if upper is None else upper, at_least=0)
-        self.limit = None if limit is None else checks.limit("limit", limit, above=0)
+        self.lower = live.checked(
+            "lower", -math.inf if lower is None else lower, at_most=0, infinite=True
+        )
+        self.upper = live.checked(
+            "upper", math.inf if upper is None else upper, at_least=0, infinite=True
+        )
+        self.limit = None if limit is None else live.checked("limit", limit, above=0, infinite=True)
         if isinstance(lower, int | float) and isinstance(upper, int | float) and lower == upper:
             raise ValueError("`lower` and `upper` are both 0, which would erase the gradient.")
 
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None
     ) -> tuple[Gradient, History]:
-        bounds = (self.lower, self.upper) if self.limit is None else (-self.limit, self.limit)
-        lower, upper = (gradient.plan.split(bound) for bound in bounds)
+        limit = live.at(self.limit, gradient.step)
+        bounds = (self.lower, self.upper) if limit is None else (-limit, limit)
+        lower, upper = (gradient.plan.split(live.at(bound, gradient.step)) for bound in bounds)
 
         def clip(part: Part) -> Part:
             above = ops.maximum(part.values, lower[part.group])
@@ -62,16 +68,18 @@ class ClipByValue(Clipper):
 
 
 class _ClipByPNorm(Clipper):
+    _limits = ("max_norm",)
+
     def __init__(
         self,
-        max_norm: float | Array,
+        max_norm: live.Setting,
         p: float = 2,
         *,
         include: Match | None = None,
         exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
-        self.max_norm = checks.limit("max_norm", max_norm, above=0)
+        self.max_norm = live.checked("max_norm", max_norm, above=0, infinite=True)
         self.p = checks.number("p", p, at_least=1, infinite=True)
 
 
@@ -87,7 +95,7 @@ class ClipByNorm(_ClipByPNorm):
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None
     ) -> tuple[Gradient, History]:
-        limit = gradient.number(self.max_norm)
+        limit = gradient.setting(self.max_norm)
         return gradient.scaled(shrinkage(gradient.p_norms(self.p), limit)), state
 
 
@@ -104,5 +112,5 @@ class ClipByGlobalNorm(_ClipByPNorm):
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None
     ) -> tuple[Gradient, History]:
-        limit = gradient.number(self.max_norm)
+        limit = gradient.setting(self.max_norm)
         return gradient.scaled(shrinkage(gradient.norm(self.p), limit)), state

@@ -6,8 +6,6 @@ from collections.abc import Collection
 
 import keras
 
-from tfgradkit._types import Array
-
 
 def number(
     name: str,
@@ -40,13 +38,6 @@ def number(
 def is_array(value: object) -> bool:
     """Whether it is a tensor or a variable, and so is read at each step."""
     return isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
-
-
-def limit(name: str, value: float | Array, **bounds: float) -> float | Array:
-    """A clip limit: a number within the bounds, or a variable, which is read at each step."""
-    if is_array(value):
-        return value
-    return number(name, value, infinite=True, **bounds)
 
 
 def integer(name: str, value: object, *, at_least: int, at_most: int | None = None) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from tfgradkit._types import Array
+from tfgradkit.core import live
 from tfgradkit.engine.norms import Axes, p_norm
 from tfgradkit.engine.plan import Group, Plan
 
@@ -26,11 +27,21 @@ class Rows(Protocol):
 
 
 class Part(NamedTuple):
-    """A group's gradient; with `rows`, only those rows of a lone table's."""
+    """A group's gradient; with `rows`, only those rows of a lone table's.
+
+    That of a large weight with 8-bit slots stays in 16 bits, if it came so, until it is settled.
+    """
 
     group: Group
     values: Array
     rows: Rows | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.group.settings.slot_dtype == "int8" and self.values.dtype != self.group.dtype
+
+    def widened(self) -> Array:
+        return ops.cast(self.values, self.group.dtype) if self.is_narrow else self.values
 
     def dense(self) -> Array:
         return self.values if self.rows is None else self.rows.dense(self.values)
@@ -54,6 +65,7 @@ class Gradient:
     pieces: Array | None = None  # Of the pieces that went into it: their number, Σn and Σn‖g‖².
     selected: np.ndarray | None = None  # The weights that a clipper is to see; by default all.
     vetoed: Array | None = None  # Whether a clipper wants the update skipped.
+    step: Array | None = None  # The updates applied before it, for a clipper's schedules.
     known_norms: Array | None = None
 
     def but(self, **changes: Any) -> Gradient:
@@ -79,6 +91,10 @@ class Gradient:
         """`value` in the dtype of the norms."""
         return ops.convert_to_tensor(value, self.plan.arithmetic.wide)
 
+    def setting(self, setting: live.Setting) -> Array:
+        """A number, a variable or a schedule, as the `number` that it is for this update."""
+        return self.number(live.at(setting, self.step))
+
     @functools.cached_property
     def norms(self) -> Array:
         """Each weight's 2-norm. It is not finite if any of the weight's entries is not."""
@@ -87,7 +103,7 @@ class Gradient:
         arithmetic = self.plan.arithmetic
         if not arithmetic.branches_on_numbers:
             return self._times_factor(self._per_weight(arithmetic.norm))
-        halves = self._per_weight(arithmetic.half_squares)
+        halves = self._per_weight(arithmetic.half_squares, arithmetic.narrow_half_squares)
         vanished = self.if_present(halves < 1e-24)
         measured = ops.cond(
             ops.any(vanished | ~ops.isfinite(halves)),
@@ -127,25 +143,23 @@ class Gradient:
 
     def settled(self, gate: Array | None = None) -> Gradient:
         """The same gradient with a factor of 1; or zeros, even for NaNs, if `gate` is false."""
-        values, factor = [part.values for part in self.parts], self.factor
-        if gate is None and _is_one(factor):
-            return self
+        values, factor = [part.widened() for part in self.parts], self.factor
         if not isinstance(factor, float | np.ndarray):
             # A clipper's factor can be too small for float32, and then takes two steps.
             tiny = factor < _TINY
             if self.plan.arithmetic.branches_on_gradients:
-                shrink = functools.partial(self._shrunk, tiny)
+                shrink = functools.partial(self._shrunk, values, tiny)
                 unchanged = functools.partial(tuple, (values, factor))
                 values, factor = ops.cond(
                     ops.any(tiny) if len(tiny.shape) else tiny, shrink, unchanged
                 )
             else:
-                values, factor = self._shrunk(tiny)
-        if gate is None:
-            values = self._multiply(values, factor, operator.mul)
-        else:
+                values, factor = self._shrunk(values, tiny)
+        if gate is not None:
             factor = ops.where(gate, self.number(factor), 0)
             values = self._multiply(values, factor, self.plan.arithmetic.gated)
+        elif not _is_one(factor):
+            values = self._multiply(values, factor, operator.mul)
         parts = [part._replace(values=x) for part, x in zip(self.parts, values)]
         known = vars(self).get("norms", self.known_norms) if gate is None else None
         return self.but(parts=parts, factor=1.0, known_norms=known)
@@ -161,10 +175,21 @@ class Gradient:
                     found[position] = Part(group, values, part.rows)
         return dict(sorted(found.items()))
 
-    def _shrunk(self, tiny: Array) -> tuple[list[Array], Array]:
-        first = ops.where(tiny, self.number(_TINY), 1)
-        values = self._multiply([part.values for part in self.parts], first, operator.mul)
-        return values, self.factor / first
+    def settler(self) -> Callable[[Part], Array]:
+        """What settles a part alone, or some of its rows, so that no whole copy is made."""
+        if _is_one(self.factor):
+            return Part.widened
+        factor = self.number(self.factor)
+        first = self._first_step(factor < _TINY)
+        firsts, seconds = self.plan.split(first), self.plan.split(factor / first)
+        return lambda part: part.widened() * firsts[part.group] * seconds[part.group]
+
+    def _first_step(self, tiny: Array) -> Array:
+        return ops.where(tiny, self.number(_TINY), 1)
+
+    def _shrunk(self, values: list[Array], tiny: Array) -> tuple[list[Array], Array]:
+        first = self._first_step(tiny)
+        return self._multiply(values, first, operator.mul), self.factor / first
 
     def _multiply(
         self, values: list[Array], factor: Array, times: Callable[[Array, Array], Array]
@@ -172,9 +197,17 @@ class Gradient:
         plan, factors = self.plan, self.plan.split(factor)
         return [plan.at(p.group, times, x, factors[p.group]) for p, x in zip(self.parts, values)]
 
-    def _per_weight(self, reduce: Callable[[Array, Axes], Array]) -> Array:
-        plan = self.plan
-        return plan.join({g: plan.at(g, reduce, values, g.axes) for g, values, _ in self.parts})
+    def _per_weight(
+        self,
+        reduce: Callable[[Array, Axes], Array],
+        if_narrow: Callable[[Array], Array] | None = None,
+    ) -> Array:
+        def of(part: Part) -> Array:
+            if if_narrow and part.is_narrow:
+                return if_narrow(part.values)
+            return reduce(part.widened(), part.group.axes)
+
+        return self.plan.join({x.group: self.plan.at(x.group, of, x) for x in self.parts})
 
     def _times_factor(self, numbers: Array) -> Array:
         return numbers if _is_one(self.factor) else numbers * self.number(self.factor)

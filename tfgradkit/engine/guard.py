@@ -39,6 +39,12 @@ class Decision(NamedTuple):
         unfit = ~ops.isfinite(self.clipped.norms) | ~_can_be_squared(self.clipped)
         return ops.where(ops.any(not_finite), not_finite, unfit)
 
+    def vetoed(self) -> Array | None:
+        """Whether a clipper alone caused a skip; `None` if none could."""
+        if self.clipped is None or self.clipped.vetoed is None:
+            return None
+        return self.clipped.vetoed & self.skipped & ~ops.any(self.faults())
+
 
 class Observer(Protocol):
     """Watches each update, on the first replica."""
@@ -59,15 +65,18 @@ def decide(
     step: Array,
     rate: Array,
 ) -> tuple[Decision, list[History]]:
-    """Runs the clippers in turn. Only a sound gradient enters a history."""
+    """Runs the clippers in turn. A skip enters no history but that of a clipper that can veto."""
     total = ops.sum(gradient.norms) + gradient.number(rate)
     moved: list[History] = []
-    clipped, between = gradient, None
+    can_veto: list[bool] = []
+    clipped, between = gradient.but(step=step), None
     for clipper, history in zip(clippers, histories):
         if moved:  # The next clipper could hide a NaN that this one has made.
             between = clipped.norms if between is None else between + clipped.norms
+        before = clipped.vetoed
         clipped, history = clipper.transform(clipped, history, weights)
         moved.append(history)
+        can_veto.append(clipped.vetoed is not before)
     if between is not None:
         clipped = clipped.but(known_norms=ops.where(ops.isfinite(between), clipped.norms, math.nan))
     sound = ops.isfinite(total) & ops.all(_can_be_squared(clipped))
@@ -76,7 +85,8 @@ def decide(
     applied = sound if clipped.vetoed is None else sound & ~clipped.vetoed
     skipped = ~applied if counts is None else ~applied & counts
     decision = Decision(gradient, clipped.but(selected=None), applied, skipped, step, rate)
-    return decision, [keep_if(sound, new, old) for new, old in zip(moved, histories)]
+    kept = [sound if vetoes else applied for vetoes in can_veto]
+    return decision, list(map(keep_if, kept, moved, histories))
 
 
 def unguarded(gradient: Gradient, step: Array, rate: Array) -> Decision:
@@ -104,7 +114,8 @@ class Status(NamedTuple):
 
 
 def count_skip(status: Status, decision: Decision, limit: int | None, routine: Array) -> Status:
-    """The status after `decision`. A `routine` skip is a loss scaler's, and owes no warning."""
+    """The status after `decision`. A loss scaler's `routine` skip owes no warning, nor a veto."""
+    routine = routine if (vetoed := decision.vetoed()) is None else routine | vetoed
     streak = ops.where(status.step == decision.step, status.streak, 0) + 1
     stalled = ops.convert_to_tensor(False) if limit is None else streak > limit
     owed = [

@@ -13,9 +13,8 @@ def adjust(
     scale: Array, streak: Array, decision: Decision, growth_steps: int, least: float
 ) -> tuple[Array, Array]:
     """Halves after a skip, and doubles after `growth_steps` updates in a row. A veto is neither."""
-    overflowed = decision.skipped
-    if decision.clipped is not None and decision.clipped.vetoed is not None:
-        overflowed = overflowed & ops.any(decision.faults())
+    vetoed = decision.vetoed()
+    overflowed = decision.skipped if vetoed is None else decision.skipped & ~vetoed
     streak = streak + ops.cast(decision.applied, streak.dtype)
     # A run of NaN batches leaves a scale at which gradients vanish. That must not last.
     scaled_norm = decision.gradient.norm() * decision.gradient.number(scale) if least < 1 else 1

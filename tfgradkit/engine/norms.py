@@ -21,6 +21,10 @@ class Arithmetic:
         """A context whose operations run on `device`."""
         return contextlib.nullcontext()
 
+    def chunk_size(self, device: str | None) -> float:
+        """How many values of a weight with 8-bit slots are in float32 at a time."""
+        return 2**22
+
     def gated(self, values: Array, factor: Array) -> Array:
         """`values` times `factor`, where a factor of 0 gives 0 even from a NaN."""
         return ops.where(factor == 0, 0, values * factor)
@@ -28,6 +32,10 @@ class Arithmetic:
     def half_squares(self, values: Array, axes: Axes) -> Array:
         """Half the plain sum of squares, as `l2_loss` gives it. It can overflow or vanish."""
         return ops.sum(values * values, axes) / 2
+
+    def narrow_half_squares(self, values: Array) -> Array:
+        """Of all of a 16-bit tensor, in float32."""
+        return self.half_squares(ops.cast(values, "float32"), None)
 
     def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
         """Their difference, `gated` by `factor`, and its `half_squares`."""

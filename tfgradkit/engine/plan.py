@@ -9,6 +9,7 @@ from keras import ops
 
 from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
+from tfgradkit.core.live import Bounded
 from tfgradkit.core.weights import Weight, path_of
 from tfgradkit.engine.norms import Arithmetic, Axes
 
@@ -22,8 +23,9 @@ class Settings:
 
     gradient_dtype: str | None = None
     gradient_scale: float = 1.0
-    master_copy: bool = True
-    weight_decay: float | None = None
+    master_copy: bool | str = True
+    slot_dtype: str = "float32"
+    weight_decay: float | Bounded | None = None
     learning_rate_scale: float = 1.0
     lazy: bool = False
     clipped_by: tuple[bool, ...] = ()  # For each of the optimizer's clippers.

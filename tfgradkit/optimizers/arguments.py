@@ -10,11 +10,12 @@ from keras import ops
 from tfgradkit import _keras
 from tfgradkit._types import Array, Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge import packed
 from tfgradkit.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue, Clipper
-from tfgradkit.core import checks
+from tfgradkit.core import checks, live
 from tfgradkit.optimizers import hooks
 from tfgradkit.optimizers.choices import Choices
-from tfgradkit.optimizers.specs import WeightSpec
+from tfgradkit.optimizers.specs import SLOT_DTYPES, WeightSpec
 from tfgradkit.optimizers.stages import Stages
 
 _KERAS_CLIPPERS = {
@@ -28,7 +29,9 @@ _SWITCHED_RULES = (keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimiz
 _EXAMPLES = {"clip": "gk.clipping.ClipByGlobalNorm(1.0)", "weight_specs": "gk.WeightSpec('bias')"}
 
 
-def checked(clip: object, limit: object, specs: object, lazy: object) -> dict[str, object]:
+def checked(
+    clip: object, limit: object, specs: object, lazy: object, slot_dtype: object
+) -> dict[str, object]:
     """The mixin's own arguments, by the names of their attributes."""
     if limit is not None:
         limit = checks.integer("max_consecutive_skips", limit, at_least=0)
@@ -37,6 +40,7 @@ def checked(clip: object, limit: object, specs: object, lazy: object) -> dict[st
         "max_consecutive_skips": limit,
         "weight_specs": _all_of(WeightSpec, "weight_specs", specs),
         "lazy": checks.flag("lazy", lazy),
+        "slot_dtype": checks.choice("slot_dtype", slot_dtype, SLOT_DTYPES),
     }
 
 
@@ -52,23 +56,26 @@ def _all_of(kind: type, name: str, value: object) -> tuple[object, ...]:
     return tuple(items)
 
 
-def check(optimizer: keras.Optimizer, own: dict[str, object]) -> None:
+def check(optimizer: keras.Optimizer, own: dict[str, object], overrides: hooks.Hooks) -> None:
     """Checks Keras's arguments, and that the rule's constructor has left the mixin's alone."""
     if taken := [name for name, value in own.items() if getattr(optimizer, name) is not value]:
         raise hooks.clash(type(optimizer), taken)
+    packs = any(x.slot_dtype == "int8" for x in (optimizer, *optimizer.weight_specs))
+    if packs and (overrides.in_rule or overrides.rule_name not in packed.RULES):
+        raise packed.refusal(optimizer)
 
     def given(name: str, check: Callable[..., object], **bounds: float) -> None:
         if (value := getattr(optimizer, name)) is not None and not checks.is_array(value):
             check(name, value, **bounds)
 
     for name in _KERAS_CLIPPERS:
-        given(name, checks.limit, at_least=0)
-    given("weight_decay", checks.number, at_least=0)
+        given(name, live.checked, at_least=0, infinite=True)
+    given("weight_decay", live.checked, at_least=0)
     given("loss_scale_factor", checks.number, above=0)
     if optimizer.gradient_accumulation_steps:
         given("gradient_accumulation_steps", checks.integer, at_least=2)
     if optimizer.use_ema:
-        given("ema_momentum", checks.number, at_least=0, at_most=1)
+        given("ema_momentum", live.checked, at_least=0, at_most=1)
     if (rate := _keras.rate_variable(optimizer)) is not None and backend.has_value(rate):
         checks.number("learning_rate", float(backend.peek(rate)), at_least=0)
     if optimizer.clip and _limits(optimizer):
@@ -87,10 +94,10 @@ def check_change(optimizer: keras.Optimizer, name: str, value: object, stages: S
         return is_keras_rule and any(slot not in stages.slots[i] for i in stages.weights)
 
     if old is not value and (
-        name in ("clip", "weight_specs", "lazy")
+        name in ("clip", "weight_specs", "lazy", "slot_dtype")
         or (name == "use_ema" and value and not stages.averages)
         or (name == "gradient_accumulation_steps" and bool(value) != bool(old))
-        or (name in _SLOT_OF and (checks.is_array(value) or value) and lacks(_SLOT_OF[name]))
+        or (name in _SLOT_OF and (live.is_live(value) or value) and lacks(_SLOT_OF[name]))
     ):
         raise ValueError(f"`{name}` cannot change once the optimizer is built. Make a new one.")
 
@@ -102,6 +109,7 @@ def config(optimizer: keras.Optimizer, choices: Choices) -> dict[str, Any]:
         "clip": [serialize(clipper) for clipper in optimizer.clip],
         "weight_specs": [serialize(spec) for spec in optimizer.weight_specs],
         "lazy": optimizer.lazy,
+        "slot_dtype": optimizer.slot_dtype != "float32" and optimizer.slot_dtype,
         "choices": choices.get_config(),
     }
     limit = optimizer.max_consecutive_skips
@@ -122,7 +130,7 @@ def keras_clippers(optimizer: keras.Optimizer, overrides: hooks.Hooks) -> list[C
 
 def _limits(optimizer: keras.Optimizer) -> list[tuple[str, float | Array]]:
     values = [(name, getattr(optimizer, name)) for name in _KERAS_CLIPPERS]
-    return [(name, x) for name, x in values if checks.is_array(x) or x]
+    return [(name, x) for name, x in values if live.is_live(x) or x]
 
 
 class _OwnClipping(Clipper):

@@ -36,7 +36,10 @@ def stall_message(streak: int, limit: int | None, paths: list[str] | None) -> st
 
 def _cause(paths: list[str] | None) -> str:
     if paths == []:
-        return "The rate was not finite, or the `weight` of a piece was invalid or missing."
+        return (
+            "The rate was not finite, a variable or a schedule gave a setting out of its range, "
+            "the `weight` of a piece was invalid or missing, or `SkipSpikes` saw a spike."
+        )
     place = f" in {listed(paths)}" if paths else ""
     return f"The gradient was NaN, infinite or too large to square{place}."
 
@@ -63,7 +66,7 @@ class Guard:
         self._replicas, self.host = replicas, backend.Host()
         self.skipped_steps = backend.new_variable("skipped_steps", "int64")
         self.status = backend.new_variable("skip_status", "int64", [len(Status._fields)])
-        self._warned = False
+        self.warned = False
         self.covers_model = False  # Whether the latest step guards moving statistics too.
 
     def build(self, plan: Plan) -> keras.Variable:
@@ -124,8 +127,8 @@ class Guard:
 
     def _review(self, status: Status, faults: np.ndarray, limit: int | None) -> str:
         """Warns if that is owed, and returns the message of the error that is, or nothing."""
-        if status.owes_warning and not self._warned:
-            self._warned = True
+        if status.owes_warning and not self.warned:
+            self.warned = True
             warnings.warn(
                 f"An update was skipped at step {status.step}. {_cause(self._paths(faults))} "
                 "`optimizer.skipped_steps` counts further skips."

@@ -22,7 +22,7 @@ _NEVER_CALLED = {
 _REPLACED = {"apply", "iterations", "load_own_variables", "save_own_variables", "set_weights"}
 _ADDED = {
     "add_observer", "clip", "flush", "last_skip", "lazy", "max_consecutive_skips",
-    "raise_if_stalled", "skipped_steps", "weight_specs",
+    "raise_if_stalled", "skipped_steps", "slot_dtype", "weight_specs",
 }  # fmt: skip
 CLIPPING = {"_clip_gradients", "_clip_by_norm"}
 AVERAGING = "_update_model_variables_moving_average"
@@ -85,6 +85,15 @@ def clash(cls: type, names: list[str]) -> TypeError:
     return TypeError(
         f"{cls.__name__} has its own {names}, and so has `gk.GradientMixin`. Rename the former."
     )
+
+
+def let_own_names_through(cls: type, mixin: type) -> None:
+    """A rule that has its own `reset` or `slots` keeps it, as it does without the mixin."""
+    order: Sequence[type] = cls.__mro__
+    for name in ("reset", "slots"):
+        owners = [kind for kind in order if name in vars(kind)]
+        if owners[0] is mixin and owners[1:]:
+            setattr(cls, name, vars(owners[1])[name])
 
 
 def check_bases(cls: type, mixin: type) -> None:

@@ -171,6 +171,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.flush()
         self.inner_optimizer.finalize_variable_values(var_list)
 
+    def reset(self) -> None:
+        """The inner optimizer's, and back to the first scale."""
+        self.inner_optimizer.reset()
+        backend.assign(self.step_counter, 0)
+        backend.assign(self.dynamic_scale, self.initial_scale)
+
+    def slots(self, weight: Variable) -> dict[str, Array]:
+        """The inner optimizer's."""
+        return self.inner_optimizer.slots(weight)
+
     @property
     def skipped_steps(self) -> keras.Variable:
         """The inner optimizer's, which include overflows."""

@@ -21,7 +21,16 @@ from tfgradkit.core.archive import Store
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.guard import Decision, Observer, decide
 from tfgradkit.engine.window import as_piece
-from tfgradkit.optimizers import arguments, averaging, calls, hooks, migration, window
+from tfgradkit.optimizers import (
+    arguments,
+    averaging,
+    calls,
+    hooks,
+    live,
+    migration,
+    repacking,
+    window,
+)
 from tfgradkit.optimizers.choices import Choices
 from tfgradkit.optimizers.guard import Skip
 from tfgradkit.optimizers.parts import Parts
@@ -45,6 +54,7 @@ class GradientMixin(keras.Optimizer):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
 
     Example:
         >>> class Mine(gk.GradientMixin, keras.optimizers.SGD):
@@ -64,6 +74,7 @@ class GradientMixin(keras.Optimizer):
         """Refuses code that would be skipped, and puts the pipeline's build around the rule's."""
         super().__init_subclass__(**kwargs)
         hooks.check_bases(cls, GradientMixin)
+        hooks.let_own_names_through(cls, GradientMixin)
         if not hasattr(build := cls.build, "is_wrapped"):
 
             @functools.wraps(build)
@@ -84,16 +95,18 @@ class GradientMixin(keras.Optimizer):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None:
         # Set first, and the parts made on first use, as a rule's constructor may call any method.
-        own = arguments.checked(clip, max_consecutive_skips, weight_specs, lazy)
+        own = arguments.checked(clip, max_consecutive_skips, weight_specs, lazy, slot_dtype)
         choices = Choices(**kwargs.pop("choices", {}))  # Only a config has them.
         self.__dict__.update(own, _GradientMixin__choices=choices)
         with backend.steady_names():
-            super().__init__(*args, **kwargs)
+            given, named = live.disguised(self, super().__init__, args, kwargs)
+            super().__init__(*given, **named)
             self.__parts.variables()
-        arguments.check(self, own)
+        arguments.check(self, own, self.__parts.hooks)
         self.__parts.saver.origin.note_rate()
 
     @functools.cached_property
@@ -201,18 +214,20 @@ class GradientMixin(keras.Optimizer):
     def __update(self, scale: DynamicScale | None, pieces: list[Gradient]) -> None:
         """Each update. A list has an entry for each replica."""
         stages, each = self.__stages, self.__parts.replicas.each
-        rate = backend.as_tensor(self.learning_rate)
+        rate, has_hooks = backend.as_tensor(self.learning_rate), self.__parts.hooks.in_rule
+        settings, rate = live.for_update(self, rate, has_hooks)
+        with _keras.optimizer_with(self, settings):
+            # All-reduce, measure, clip and guard. From here on, a skip changes nothing.
+            wholes = self.__parts.replicas.mean(pieces)
+            decisions = each(functools.partial(self.__decide, rate), wholes)
+            for observer in self.__parts.observers:
+                self.__parts.replicas.first(observer.observe, decisions)
 
-        # All-reduce, measure, clip and guard. From here on, nothing changes unless it is applied.
-        decisions = each(functools.partial(self.__decide, rate), self.__parts.replicas.mean(pieces))
-        for observer in self.__parts.observers:
-            self.__parts.replicas.first(observer.observe, decisions)
-
-        # Weight decay and the update rule, constraints, and the average.
-        stages.rule.apply(decisions, self.__parts.hooks.in_rule)
-        each(functools.partial(averaging.constrain, stages.weights), decisions)
-        if self.use_ema:
-            self.__average(decisions)
+            # Weight decay and the update rule, constraints, and the average.
+            stages.rule.apply(decisions, has_hooks)
+            each(functools.partial(averaging.constrain, stages.weights), decisions)
+            if self.use_ema:
+                self.__average(decisions)
 
         # Count the step or the skip.
         routine = each(functools.partial(self.__conclude, scale), decisions)
@@ -225,7 +240,7 @@ class GradientMixin(keras.Optimizer):
         if self.__parts.replicas.count > 1:
             gradient = self.__parts.counts.confirmed(gradient, may_raise=False)
         of_keras = arguments.keras_clippers(self, self.__parts.hooks)
-        clippers = [*stages.clippers, *(OwnedClipper(x, None) for x in of_keras)]
+        clippers = [*stages.clippers, *(OwnedClipper(x, None, 0) for x in of_keras)]
         decision, histories = decide(
             gradient,
             clippers,
@@ -288,6 +303,33 @@ class GradientMixin(keras.Optimizer):
     def _all_reduce_sum_gradients[T](self, grads_and_vars: T) -> T:
         return grads_and_vars  # The pipeline has done that.
 
+    # The state
+
+    def slots(self, weight: Variable) -> dict[str, Array]:
+        """That weight's slots by name, as float tensors, whatever form they are held in.
+
+        Example:
+            >>> weight, optimizer = tf.Variable(0.0), gk.optimizers.SGD(1.0, momentum=0.5)
+            >>> optimizer.apply([2.0], [weight])
+            >>> float(optimizer.slots(weight)["momentum"])
+            -2.0
+        """
+        if not self.built:
+            raise ValueError(
+                "The optimizer has no slots until it is built. Take a step, or call "
+                "`optimizer.build(variables)` first."
+            )
+        return self.__stages.slot_values(self.__stages.plan.position(weight))
+
+    @backend.unconverted
+    def reset(self) -> None:
+        """Goes back to the state just after the build, in place, so traced steps go on working.
+
+        The weights stay as they are. Slots, counts, the window and clippers' histories start
+        afresh, and the rate is again the one that it was built with.
+        """
+        self.__parts.reset()
+
     # The guard and the observers
 
     @property
@@ -322,7 +364,8 @@ class GradientMixin(keras.Optimizer):
         elif not self.built:
             self.__stages, self.__building = Stages(self, variables, self.__choices), True
             try:
-                self.__parts.build(self.__stages, build_rule)
+                with _keras.optimizer_with(self, live.for_build(self)):
+                    self.__parts.build(self.__stages, build_rule)
             finally:
                 self.__building = False
             self.built = True
@@ -345,7 +388,7 @@ class GradientMixin(keras.Optimizer):
     def add_variable(self, *args: Any, **kwargs: Any) -> keras.Variable:
         variable = super().add_variable(*args, **kwargs)
         if self.__stages and not self.__building:
-            self.__parts.saver.fill_new_variables()
+            self.__parts.add_later(variable)
         return variable
 
     def add_variable_from_reference(
@@ -364,6 +407,7 @@ class GradientMixin(keras.Optimizer):
     # Settings
 
     def __setattr__(self, name: str, value: object) -> None:
+        value = value.setting if isinstance(value, live.Disguised) else value
         if vars(self).get("built") and not self.__building:
             arguments.check_change(self, name, value, self.__stages)
         super().__setattr__(name, value)
@@ -404,7 +448,7 @@ class GradientMixin(keras.Optimizer):
         return not excluded and super()._use_weight_decay(variable)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **arguments.config(self, self.__choices)}
+        return {**live.saved(self, super().get_config()), **arguments.config(self, self.__choices)}
 
     @classmethod
     def from_config(
@@ -413,7 +457,7 @@ class GradientMixin(keras.Optimizer):
         config = dict(config)
         choices = Choices(**config.pop("choices", {}))
         with keras.saving.custom_object_scope(custom_objects or {}):
-            optimizer = super().from_config(config)
+            optimizer = super().from_config(live.restored(config))
         optimizer.__choices, optimizer.__parts.saver.origin.from_config = choices, True
         return optimizer
 
@@ -435,9 +479,11 @@ class GradientMixin(keras.Optimizer):
                 f"Expected a built optimizer, and values of the shapes of its {len(expected)} "
                 f"`variables`. Received {len(given)} values, with built={self.built}."
             )
-        if len(given) == stock and self.__stages.window:
+        is_stocks = len(given) == stock and not any(map(repacking.is_codes, weights))
+        if is_stocks and (self.__stages.window or self.__stages.packed):
             archive = migration.of_stock(weights, self, "")
             return self.__parts.saver.load(archive) if archive else None
+        repacking.check_forms(weights, variables)
         values = migration.current_values(weights, variables) if given == expected else weights
         for variable, value in zip(variables, values):
             variable.assign(value)

@@ -10,7 +10,7 @@ from tfgradkit._types import Variable
 from tfgradkit.backends import backend
 from tfgradkit.core.archive import Archive
 from tfgradkit.engine.guard import Observer
-from tfgradkit.optimizers import averaging, settings
+from tfgradkit.optimizers import averaging, live, settings, start
 from tfgradkit.optimizers.arguments import Rescaling
 from tfgradkit.optimizers.calls import Counts
 from tfgradkit.optimizers.guard import Guard
@@ -55,11 +55,27 @@ class Parts:
 
         self.replicas.create(create, stages.plan.device)
         self.stages = stages
+        self._start = self.replicas.create(
+            lambda: start.Start(stages, self._counters(), self.hooks.rule_name)
+        )
         self.listing = backend.listing(self._weights())
         self.checkpointed.vouch()
         self.stock_list.vouch()
         for observer in self.observers:
             self._bind(observer)
+
+    def add_later(self, variable: keras.Variable) -> None:
+        """The rule has made it after the build."""
+        self.replicas.create(lambda: self._start.note(variable))
+        self.saver.fill_new_variables()
+
+    def reset(self) -> None:
+        self.saver.clear()
+        start.clear_counts(self._counters())
+        if self.stages:
+            self._start.restore()
+            start.fill(self.guard.faults, False)
+        self.guard.warned, self.epoch_end = False, None
 
     def variables(self) -> list[keras.Variable]:
         """Keras's loss scaler saves these by their order, so that is part of the format."""
@@ -84,6 +100,7 @@ class Parts:
         """What a step that is traced now would hold."""
         optimizer, rate = self._optimizer, _keras.rate_source(self._optimizer)
         schedules = [rate] if _keras.rate_variable(optimizer) is None else []
+        schedules += live.schedules(optimizer).values()
         own = [rate, self.stages and self.stages.exclusions_loaded, *self.observers]
         return own + settings.of(optimizer, *optimizer.clip, *schedules)
 

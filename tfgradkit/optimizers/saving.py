@@ -12,12 +12,12 @@ from tfgradkit.backends import backend
 from tfgradkit.core.archive import Archive
 from tfgradkit.core.checks import listed
 from tfgradkit.engine.plan import by_position
-from tfgradkit.optimizers import migration, origin
+from tfgradkit.optimizers import migration, origin, repacking
 from tfgradkit.optimizers.migration import Misfit
 from tfgradkit.optimizers.stages import Stages
 
 # A file may lack these: they follow from the weights, or belong to a clipper added since.
-_DERIVABLE = ("master", "average_master", "clipper_")
+_DERIVABLE = ("master", "average_master", "residual", "clipper_")
 _TO_RESUME = (
     " To resume with that state and its rate, call `optimizer.build(model.trainable_variables)` "
     "before `load_weights`."
@@ -147,6 +147,10 @@ class Saver:
             if name in self._awaited:
                 self._replicas.create(functools.partial(_assign, variable, self._awaited.pop(name)))
 
+    def clear(self) -> None:
+        """Drops what was loaded and has not been taken yet."""
+        self._pending, self._overwritten, self._awaited = None, None, {}
+
     def _forget(self) -> None:
         """Undoes an `offer`, but not what the program has assigned since."""
         if self._pending and self._overwritten is not None:
@@ -183,6 +187,14 @@ class Saver:
             )
         header, saved = archive.header, archive.header["weights"]
         arrays = _renamed(archive.arrays, positions, stages)
+
+        def per_weight(name: str) -> np.ndarray | bool:
+            if name not in arrays:
+                return False
+            return plan.by_group(by_position(arrays[name], header["order"], len(saved))[positions])
+
+        arrays |= {name: per_weight(name) for name in stages.per_weight if name in arrays}
+        arrays = repacking.converted(arrays, stages)
         self._check_fit(stages, arrays)
         if frozen := [saved[i]["path"] for i in sorted(set(range(len(saved))) - set(positions))]:
             warnings.warn(
@@ -190,12 +202,6 @@ class Saver:
                 "trained any more.",
                 stacklevel=2,
             )
-
-        def per_weight(name: str) -> np.ndarray | bool:
-            if name not in arrays:
-                return False
-            return plan.by_group(by_position(arrays[name], header["order"], len(saved))[positions])
-
         for name, variable in (stages.named | _weights(stages)).items():
             if name in arrays:
                 _assign(variable, arrays[name])

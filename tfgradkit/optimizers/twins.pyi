@@ -40,19 +40,20 @@ class Adadelta(GradientMixin, keras.optimizers.Adadelta):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        rho: float = 0.95,
+        rho: Any = 0.95,
         epsilon: float = 1e-07,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -62,6 +63,7 @@ class Adadelta(GradientMixin, keras.optimizers.Adadelta):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -77,6 +79,7 @@ class Adafactor(GradientMixin, keras.optimizers.Adafactor):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
@@ -92,7 +95,7 @@ class Adafactor(GradientMixin, keras.optimizers.Adafactor):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -102,6 +105,7 @@ class Adafactor(GradientMixin, keras.optimizers.Adafactor):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -117,6 +121,7 @@ class Adagrad(GradientMixin, keras.optimizers.Adagrad):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
@@ -129,7 +134,7 @@ class Adagrad(GradientMixin, keras.optimizers.Adagrad):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -139,6 +144,7 @@ class Adagrad(GradientMixin, keras.optimizers.Adagrad):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -154,13 +160,14 @@ class Adam(GradientMixin, keras.optimizers.Adam):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-07,
         amsgrad: bool = False,
         weight_decay: Any = None,
@@ -168,7 +175,7 @@ class Adam(GradientMixin, keras.optimizers.Adam):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -178,6 +185,7 @@ class Adam(GradientMixin, keras.optimizers.Adam):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -193,21 +201,22 @@ class AdamW(GradientMixin, keras.optimizers.AdamW):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        weight_decay: float = 0.004,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        weight_decay: Any = 0.004,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-07,
         amsgrad: bool = False,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -217,6 +226,7 @@ class AdamW(GradientMixin, keras.optimizers.AdamW):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -232,20 +242,21 @@ class Adamax(GradientMixin, keras.optimizers.Adamax):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-07,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -255,6 +266,7 @@ class Adamax(GradientMixin, keras.optimizers.Adamax):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -270,6 +282,7 @@ class Ftrl(GradientMixin, keras.optimizers.Ftrl):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
@@ -286,7 +299,7 @@ class Ftrl(GradientMixin, keras.optimizers.Ftrl):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -296,6 +309,7 @@ class Ftrl(GradientMixin, keras.optimizers.Ftrl):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -311,20 +325,21 @@ class Lamb(GradientMixin, keras.optimizers.Lamb):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-07,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -334,6 +349,7 @@ class Lamb(GradientMixin, keras.optimizers.Lamb):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -349,19 +365,20 @@ class Lion(GradientMixin, keras.optimizers.Lion):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.99,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.99,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -371,6 +388,7 @@ class Lion(GradientMixin, keras.optimizers.Lion):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -386,21 +404,22 @@ class Muon(GradientMixin, keras.optimizers.Muon):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        adam_beta_1: float = 0.9,
-        adam_beta_2: float = 0.999,
-        adam_weight_decay: float = 0.004,
+        adam_beta_1: Any = 0.9,
+        adam_beta_2: Any = 0.999,
+        adam_weight_decay: Any = 0.004,
         epsilon: float = 1e-07,
-        weight_decay: float = 0.004,
+        weight_decay: Any = 0.004,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -411,7 +430,7 @@ class Muon(GradientMixin, keras.optimizers.Muon):
         muon_b: float = -4.775,
         muon_c: float = 2.0315,
         adam_lr_ratio: int = 1,
-        momentum: float = 0.95,
+        momentum: Any = 0.95,
         ns_steps: int = 5,
         nesterov: bool = True,
         rms_rate: float = 0.2,
@@ -420,6 +439,7 @@ class Muon(GradientMixin, keras.optimizers.Muon):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -435,20 +455,21 @@ class Nadam(GradientMixin, keras.optimizers.Nadam):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-07,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -458,6 +479,7 @@ class Nadam(GradientMixin, keras.optimizers.Nadam):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -473,13 +495,14 @@ class RMSprop(GradientMixin, keras.optimizers.RMSprop):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.001,
-        rho: float = 0.9,
-        momentum: float = 0.0,
+        rho: Any = 0.9,
+        momentum: Any = 0.0,
         epsilon: float = 1e-07,
         centered: bool = False,
         weight_decay: Any = None,
@@ -487,7 +510,7 @@ class RMSprop(GradientMixin, keras.optimizers.RMSprop):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -497,6 +520,7 @@ class RMSprop(GradientMixin, keras.optimizers.RMSprop):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -512,19 +536,20 @@ class SGD(GradientMixin, keras.optimizers.SGD):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.01,
-        momentum: float = 0.0,
+        momentum: Any = 0.0,
         nesterov: bool = False,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -534,6 +559,7 @@ class SGD(GradientMixin, keras.optimizers.SGD):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...
 
@@ -549,13 +575,14 @@ class ScheduleFreeAdamW(GradientMixin, keras.optimizers.ScheduleFreeAdamW):
             `FloatingPointError`. `None`: never.
         weight_specs: `gk.WeightSpec`s, which give some weights their own settings.
         lazy: With a sparse gradient, update only its rows' slots and weights.
+        slot_dtype: With `"int8"`, SGD, Adam, AdamW and Lion hold large slots in 8 bits.
     """
 
     def __init__(
         self,
         learning_rate: Any = 0.0025,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
         epsilon: float = 1e-08,
         warmup_steps: int = 0,
         weight_decay: Any = None,
@@ -563,7 +590,7 @@ class ScheduleFreeAdamW(GradientMixin, keras.optimizers.ScheduleFreeAdamW):
         clipvalue: Any = None,
         global_clipnorm: Any = None,
         use_ema: bool = False,
-        ema_momentum: float = 0.99,
+        ema_momentum: Any = 0.99,
         ema_overwrite_frequency: Any = None,
         loss_scale_factor: Any = None,
         gradient_accumulation_steps: Any = None,
@@ -573,5 +600,6 @@ class ScheduleFreeAdamW(GradientMixin, keras.optimizers.ScheduleFreeAdamW):
         max_consecutive_skips: int | None = 100,
         weight_specs: Sequence[WeightSpec] = (),
         lazy: bool = False,
+        slot_dtype: str = "float32",
         **kwargs: Any,
     ) -> None: ...

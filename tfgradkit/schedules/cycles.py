@@ -45,6 +45,17 @@ class OneCycle(Schedule):
         fallen = progress(step, top, self.total_steps - 1 - top)
         return ops.where(step <= top, rising, end + (self.peak - end) * cosine_fall(fallen))
 
+    def momentum(self, low: float = 0.85, high: float = 0.95) -> OneCycle:
+        """The cycle for `momentum` or `beta_1`: `high` at both ends, and `low` at the rate's peak.
+
+        Example:
+            >>> gk.schedules.OneCycle(1.0, 10).momentum(0.5, 0.75)([0, 2, 9]).numpy().tolist()
+            [0.75, 0.5, 0.75]
+        """
+        low = checks.number("low", low, above=0, below=1)
+        high = checks.number("high", high, at_least=low, below=1)
+        return OneCycle(low, self.total_steps, self.warmup_fraction, low / high, 1)
+
 
 @register
 class Cyclical(Schedule):

@@ -196,7 +196,7 @@ class GradientStatsCallback(keras.callbacks.Callback):
         return sorted(found, key=lambda spike: (spike.epoch, spike.batch))
 
     def worst_batch(self) -> Nest | None:
-        """The data of the first skip or else of the largest spike, as `fit` got it; or `None`."""
+        """The data of the first NaN or else of the largest spike, as `fit` got it; or `None`."""
         seen = [history.spikes for history in self._histories().values()]
         if faults := [x.first_fault for x in seen if x.first_fault]:
             return backend.joined(min(faults, key=lambda x: x.call[:2]).call.data)

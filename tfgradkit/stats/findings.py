@@ -10,7 +10,7 @@ from tfgradkit.core.checks import listed
 from tfgradkit.stats import spikes
 from tfgradkit.stats.diagnosis import LayerReport
 from tfgradkit.stats.history import RECENT_UPDATES, History
-from tfgradkit.stats.spikes import Spike, Worst
+from tfgradkit.stats.spikes import SPIKE_RATIO, Spike, Worst
 
 _DEAD_SHARE = 0.8
 # A step's change of a layer, over its size. The smaller it is, the more other evidence it needs.
@@ -214,17 +214,18 @@ def _spike(history: History, rate_is_high: bool) -> Iterator[Finding]:
         return
     spike, count = largest.spike, len(history.spikes.found) - history.spikes.listed_faults
     others = f" It was the largest of {count:,} spikes." * (count > 1)
+    ratio = f"{spike.ratio:.0f}" if spike.ratio > SPIKE_RATIO else f"{spike.ratio:.1f}"
     look = (
         "`gk.example_norms` finds such examples"
         if history.spikes.first_fault
         else ("`worst_batch()` gives the batch, and `gk.example_norms` the example")
     )
     sentences = [
-        f"At {_where(spike)} the norm was {spike.norm:.3g}, {spike.ratio:.0f} times the recent "
+        f"At {_where(spike)} the norm was {spike.norm:.3g}, {ratio} times the recent "
         f"median, most of all in {spike.layer!r}.{others}",
         _odd_example(largest),
         f"{look}.",
-        _limit_advice(history),
+        "`SkipSpikes` kept it from the weights." if spike.skipped else _limit_advice(history),
     ]
     yield Finding("spike", spike.layer, " ".join(filter(None, sentences)))
 

@@ -52,8 +52,9 @@ class History:
         self._numbers.extend((event.clipped_norm, event.tally.snr))
         self.spikes.add(event, norms, self._recent_norms, calls)
         if not event.applied:
-            self.skips, self.last_skip = self.skips + 1, event
-            self.before_skip = list(self.recent)[-UPDATES_BEFORE_SKIP:]
+            self.skips += 1
+            if not event.vetoed:
+                self.last_skip, self.before_skip = event, list(self.recent)[-UPDATES_BEFORE_SKIP:]
             return norms
         self.first_norms = norms if self.first_norms is None else self.first_norms
         self.recent.append(event)

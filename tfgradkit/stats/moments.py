@@ -102,8 +102,9 @@ class Moments:
     def products(self, gradient: Gradient) -> tuple[Array, Array]:
         """Per weight: the inner product of `gradient` with the moving sum, and that sum's total."""
         sums, products = self.sums(), {}
-        for group, values, rows in gradient.parts:
-            products[group] = ops.sum(values * backend.read(self.means[group], rows), group.axes)
+        for part in gradient.parts:
+            mean = backend.read(self.means[part.group], part.rows)
+            products[part.group] = ops.sum(part.widened() * mean, part.group.axes)
         return self.plan.join(products) * sums.scale * sums.total, sums.total
 
     def kept(self, before: np.ndarray, after: np.ndarray, updates: int) -> np.ndarray:

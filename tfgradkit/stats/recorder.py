@@ -51,6 +51,7 @@ class Event(NamedTuple):
     step: int  # The number of updates applied before it.
     applied: bool
     clipped: bool
+    vetoed: bool  # Whether it was skipped as a spike.
     norm: float
     clipped_norm: float
     rate: float
@@ -135,7 +136,8 @@ class Recorder:
         backend.assign(self.tally, tally)
 
         after = norm if decision.clipped is None else decision.clipped.norm()
-        own = [decision.step, decision.applied, clipped, norm, after, decision.rate]
+        vetoed = 0.0 if (veto := decision.vetoed()) is None else veto
+        own = [decision.step, decision.applied, clipped, vetoed, norm, after, decision.rate]
         scalars = ops.stack([number(x) for x in (*own, *_noise(gradient, norm))])
         norms = ops.where(gradient.present, gradient.norms, ABSENT)
         norms = ops.where(decision.faults(), np.nan, norms)
@@ -161,7 +163,7 @@ class Recorder:
             rows[:, _SCALARS:].reshape(len(rows), _VECTORS, len(self.plan))
         )
         return [
-            Event(int(x[0]), bool(x[1]), bool(x[2]), *x[3:_OWN], Tally(*x[_OWN:]), own[0], own[1:])  # type: ignore
+            Event(int(x[0]), *map(bool, x[1:4]), *x[4:_OWN], Tally(*x[_OWN:]), own[0], own[1:])  # type: ignore
             for x, own in zip(rows[:, :_SCALARS].tolist(), vectors)
         ]
 

@@ -32,8 +32,8 @@ class Spike(NamedTuple):
     """A skip, or a norm far above the recent median. `epoch` and `batch` count from 0.
 
     `step` counts the updates before it, and `ratio` is the norm over that median. `layer` is the
-    one whose norm rose most; for a skip, the only one at fault, the part of the data that was not
-    finite (such as "input"), or `None`.
+    one whose norm rose most; for a skip that was not finite, the only one at fault, the part of the
+    data that was not finite (such as "input"), or `None`.
     """
 
     step: int
@@ -68,6 +68,8 @@ class Spikes:
     ) -> None:
         median = statistics.median(self._norms) if self._norms else 0.0
         ratio = event.norm / median if median > 0 else np.nan
+        if event.vetoed:
+            return self._add_spike(event, norms, recent, _suspect(calls), ratio)
         if not event.applied:
             return self._add_fault(event, norms, ratio, _suspect(calls))
         if len(self._norms) < _FEWEST_NORMS:
@@ -100,9 +102,10 @@ class Spikes:
         call: Call,
         ratio: float,
     ) -> None:
-        rise = np.maximum(norms, 0) ** 2 - np.maximum(np.median(recent, 0), 0) ** 2
+        usual = np.median(recent, 0) if recent else 0  # A resumed run may begin with a spike.
+        rise = np.maximum(norms, 0) ** 2 - np.maximum(usual, 0) ** 2
         layer = self._names[int(rise.argmax())]
-        spike = Spike(event.step, call.epoch, call.batch, event.norm, ratio, layer, False)
+        spike = Spike(event.step, call.epoch, call.batch, event.norm, ratio, layer, event.vetoed)
         self.found.append(spike)
         if self.largest is None or ratio > self.largest.spike.ratio:
             self.largest = Worst(spike, call, [])

@@ -175,8 +175,8 @@ class GuardedFunction:
         if self._retraces_in_a_row >= _MOST_RETRACES_IN_A_ROW:
             raise ValueError(
                 f"A setting of the optimizer has changed before each of {self._retraces_in_a_row} "
-                "steps in a row, and each change traces the step again. Change it once an epoch, "
-                "or compile with `run_eagerly=True`. A rate or a clip limit may be a variable."
+                "steps in a row, and each change traces the step again. Give it a variable or a "
+                "schedule, change it once an epoch, or compile with `run_eagerly=True`."
             )
         self._renew()
 

@@ -17,7 +17,7 @@ from tfgradkit.backends import backend
 from tfgradkit.bridge import snapshots
 from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core import checks, figures
-from tfgradkit.optimizers import GradientMixin, loss_scale
+from tfgradkit.optimizers import GradientMixin, live, loss_scale
 from tfgradkit.training import batches
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def _like(model: keras.Model, rate: float) -> keras.Optimizer:
         )
 
     def make() -> keras.Optimizer:
-        config = _keras.config_with_rate(rule, rate)
+        config = _keras.config_with_rate(rule, rate, live.schedules(rule))
         if isinstance(rule, GradientMixin):  # Their classes may not be registered for saving.
             config |= {"clip": rule.clip, "weight_specs": rule.weight_specs}
             config["max_consecutive_skips"] = None

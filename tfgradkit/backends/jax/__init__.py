@@ -64,11 +64,13 @@ from tfgradkit.backends.jax.scopes import (
     StepError,
     eagerly,
     gradient,
+    in_turn,
     inside_xla,
     is_eager,
     is_usable,
     step_scope,
     unassigned,
+    updates_in_place,
     when,
 )
 from tfgradkit.backends.jax.seeds import restart_draws, seeds_kept

@@ -1,8 +1,10 @@
 """Arrays and their dtypes. Every gradient is dense, and every shape is known."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -79,6 +81,12 @@ class _Arithmetic(Arithmetic):
     def branches_on_numbers(self) -> bool:  # type: ignore[override]
         """Eagerly each conditional would be compiled, and on a GPU it waits for the host."""
         return not is_eager() and jax.default_backend() == "cpu"
+
+    def chunk_size(self, device: Any) -> float:
+        """Slicing a sharded weight would gather it. Each device has only its share to unpack."""
+        if device and not device.is_fully_replicated:
+            return math.inf
+        return 2**18 if self.branches_on_numbers else super().chunk_size(device)
 
     def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
         """Worked out twice, and the sum first, so that XLA neither stores it nor copies `first`."""

@@ -1,6 +1,7 @@
 """Making, reading and writing variables, and stand-ins for them."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -24,7 +25,7 @@ def new_variable(
     value: float | np.ndarray = 0,
 ) -> keras.Variable:
     """One that no Keras object tracks. `device` is the sharding of the weight that it is for."""
-    layout = device if device and len(device.spec) <= len(shape) else None
+    layout = _fitted(device, shape) if device and len(device.spec) <= len(shape) else None
 
     def initial(shape: Sequence[int], dtype: str) -> Array:
         return jnp.full(shape, value, dtype)
@@ -36,6 +37,16 @@ def new_variable(
     variable = eagerly(create)
     variable.last_seen = np.broadcast_to(value, tuple(shape))
     return variable
+
+
+def _fitted(sharding: jax.NamedSharding, shape: Sequence[int]) -> jax.NamedSharding:
+    """A slot's scales may be too few to share out as its values are."""
+
+    def ways(names: str | tuple[str, ...] | None) -> int:
+        return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
+
+    spec = [None if length % ways(names) else names for names, length in zip(sharding.spec, shape)]
+    return jax.NamedSharding(sharding.mesh, jax.P(*spec))
 
 
 def form_of(variable: keras.Variable) -> tuple[tuple[int, ...], str, jax.NamedSharding | None]:

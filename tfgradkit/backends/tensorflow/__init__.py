@@ -37,6 +37,7 @@ from tfgradkit.backends.tensorflow.graphs import (
     StepError,
     compiled,
     eagerly,
+    in_turn,
     inside_xla,
     is_eager,
     is_usable,
@@ -45,6 +46,7 @@ from tfgradkit.backends.tensorflow.graphs import (
     trace_again,
     unconverted,
     unscoped,
+    updates_in_place,
     when,
     with_callers_autograph,
 )

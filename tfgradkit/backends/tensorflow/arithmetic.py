@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfgradkit.backends.tensorflow.graphs import inside_xla
+from tfgradkit.backends.tensorflow.graphs import in_turn, inside_xla
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine.norms import Arithmetic, Axes
 from tfgradkit.engine.plan import Plan, Settings, main_device
@@ -32,6 +32,11 @@ class _Arithmetic(Arithmetic):
     def on(self, device: str | None) -> contextlib.AbstractContextManager[object]:
         return on(device)
 
+    def chunk_size(self, device: str | None) -> float:
+        if not is_cpu(device):
+            return super().chunk_size(device)
+        return 2**18 if inside_xla() else 2**20  # Outside XLA each op has its overhead.
+
     def gated(self, values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.MulNoNan(x=values, y=factor)
 
@@ -39,6 +44,15 @@ class _Arithmetic(Arithmetic):
         if axes is None and values.dtype == tf.float32:  # TFLite has it for no other dtype.
             return tf.nn.l2_loss(values)
         return tf.reduce_sum(tf.square(values), axes) * 0.5
+
+    def narrow_half_squares(self, values: tf.Tensor) -> tf.Tensor:
+        """On a CPU, XLA would store the whole cast before it sums. This stores a 16th."""
+        if not (inside_xla() and self.branches_on_numbers) or values.shape.num_elements() % 16:
+            return super().narrow_half_squares(values)
+        of_slice = super().narrow_half_squares
+        slices = tf.reshape(values, [16, -1])
+        (halves,) = in_turn(lambda i: [of_slice(tf.gather(slices, i))], 16, [tf.zeros([])])
+        return tf.reduce_sum(halves)
 
     def norm(self, values: tf.Tensor, axes: Axes) -> tf.Tensor:
         # A copy in float64 is the quickest way where it is rare, fused away, or not needed.

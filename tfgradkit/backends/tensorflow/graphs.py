@@ -45,6 +45,17 @@ def when(condition: tf.Tensor, action: Callable[[], object], holds: bool = True)
     tf.cond(condition, *((act, lambda: None) if holds else (lambda: None, act)))
 
 
+def in_turn(
+    function: Callable[[tf.Tensor], list[tf.Tensor]], count: int, like: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """The results for each index, stacked. They have the dtypes of `like`."""
+    dtypes = [x.dtype for x in like]
+    return tf.map_fn(function, tf.range(count), parallel_iterations=1, fn_output_signature=dtypes)
+
+
+updates_in_place = inside_xla
+
+
 def require(condition: tf.Tensor, value: tf.Tensor, *message: object) -> tf.Tensor:
     """`value`, once a step has checked `condition`. XLA checks nothing."""
     if is_eager() and condition:
