@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import tfgradkit as gk
+from tests import sampling
 from tests.support import ON_JAX, ROOT, split_cpu, tf
 
 if not ON_JAX:
@@ -42,6 +43,12 @@ def pytest_ignore_collect(collection_path):
         collection_path.is_relative_to(x) or x.is_relative_to(collection_path) for x in [own, *both]
     )
     return None if any(wanted) else True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in sampling.left_out(items):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

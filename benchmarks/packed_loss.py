@@ -15,13 +15,18 @@ from benchmarks.packed import BOTH_FORMS
 from benchmarks.timing import show
 from examples.transformer import Positions
 
+
+class NarrowWeights(keras.DTypePolicy):
+    """Weights and gradients in bfloat16. Computing in it too has an effect of its own."""
+
+    compute_dtype = "float32"
+
+
 FORMS = {
     "float32": ("float32", {}),
     "8-bit slots": ("float32", {"slot_dtype": "int8"}),
-    "bfloat16": ("bfloat16", {}),
-    "bfloat16, both": ("bfloat16", BOTH_FORMS),
+    "bfloat16, both forms": (NarrowWeights("bfloat16"), BOTH_FORMS),
 }
-CLASSES = keras.losses.SparseCategoricalCrossentropy(True)
 
 
 def classifier(optimizer):
@@ -46,7 +51,7 @@ def transformer(optimizer, width=64, length=16):
         x += layers.MultiHeadAttention(4, width // 4)(normed, normed, use_causal_mask=True)
         x += layers.Dense(width)(layers.Dense(4 * width, "relu")(layers.LayerNormalization()(x)))
     model = keras.Model(tokens, layers.Dense(len(ids))(layers.LayerNormalization()(x)))
-    model.compile(optimizer, CLASSES)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True))
     text = text.reshape(-1, length + 1)
     return model, (text[:, :-1], text[:, 1:]), 32, 6
 

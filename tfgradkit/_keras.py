@@ -230,7 +230,9 @@ def has_stock_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 
 
-def _aside(model: keras.Model, **attributes: object) -> contextlib.AbstractContextManager[None]:
+def without_train_function(
+    model: keras.Model, **attributes: object
+) -> contextlib.AbstractContextManager[None]:
     """Within it the model has `attributes`, and makes a train function that it does not keep."""
     return patched(model, train_function=None, **attributes)
 
@@ -239,7 +241,7 @@ def made_aside(
     model: keras.Model, step: Callable[..., Nest], make: Callable[..., object], **settings: object
 ) -> Callable[..., Logs]:
     """The train function that `make` gives for `step`. The model keeps its own of both."""
-    with _aside(model, train_step=step, **settings):
+    with without_train_function(model, train_step=step, **settings):
         make(model, True)
         return model.train_function
 
@@ -282,7 +284,9 @@ def trained_aside(
 ) -> contextlib.AbstractContextManager[None]:
     """Within it `fit` applies `optimizer`, a step a call, and leaves none of its own traces."""
     unset = dict.fromkeys(["history", "_compile_config", "_initial_epoch"])
-    return _aside(model, optimizer=optimizer, steps_per_execution=1, stop_training=False, **unset)
+    return without_train_function(
+        model, optimizer=optimizer, steps_per_execution=1, stop_training=False, **unset
+    )
 
 
 def batches_of(x: Nest, y: Nest, sample_weight: Nest, rows: int) -> Iterator[Nest]:

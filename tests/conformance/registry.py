@@ -269,7 +269,7 @@ SETTINGS = {
         "RMSprop", {"momentum": 0.25}, lambda: {"momentum": keras.Variable(0.25)}
     ),
     "8-bit AdamW": packed("AdamW", 6e-3, weight_decay=0.1, global_clipnorm=1.0),
-    "8-bit SGD": packed("SGD", 2e-3, momentum=0.9),
+    "8-bit SGD": packed("SGD", 6e-3, momentum=0.9),
 }
 
 CASES = OPTIMIZERS | CLIPPERS | SCHEDULES | SETTINGS

@@ -47,7 +47,18 @@ def check(case, mode, folder):
     close(actual, oracle(case, mode.shapes), tolerance * 1.01, absolute)
 
 
-@pytest.mark.parametrize(("case", "mode"), PAIRS)
+def sampled(pairs):
+    """The sample has each case in one mode, by turns, and each mode at least once."""
+    chosen = set()
+    for turn, case in enumerate(registry.CASES):
+        own = [pair for pair in pairs if pair[0] == case]
+        chosen.update(own[turn % len(own) :][:1] if own else [])
+    modes = {mode for _, mode in chosen}
+    chosen.update({pair[1]: pair for pair in pairs if pair[1] not in modes}.values())
+    return [pytest.param(*x, marks=() if x in chosen else pytest.mark.slow) for x in pairs]
+
+
+@pytest.mark.parametrize(("case", "mode"), sampled(PAIRS))
 def test_law(case, mode, tmp_path):
     check(case, (MODES | FURTHER_MODES)[mode], tmp_path)
 

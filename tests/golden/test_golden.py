@@ -35,7 +35,9 @@ def test_a_golden_file_resumes(version, name):
     make.train(model, range(7, 12))
     assert int(model.optimizer.iterations) == 6
     assert float(model.optimizer.dynamic_scale) == 128
-    close(make.state(model), list(uncut.values()), 1e-2, 1e-5)  # One layer computes in bfloat16.
+    for actual, expected in zip(make.state(model), uncut.values(), strict=True):
+        # One layer computes in bfloat16, which processors round differently.
+        close(actual, expected, 1e-2, 1e-2 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -53,5 +55,6 @@ def test_every_kind_of_state_resumes(version, name):
 def test_8_bit_state_resumes(version):
     path = pathlib.Path(__file__).parent / f"v{version}" / "packed.keras"
     resumed = packed.train(keras.saving.load_model(path), range(3, 6))
-    assert np.isclose(resumed, np.load(path.with_suffix(".npy")), 1e-3, 1e-5).mean() > 0.99
-    assert resumed[-1] == 5
+    uncut = np.load(path.with_suffix(".npy"))
+    assert np.isclose(resumed, uncut, 1e-3, 1e-5).mean() > 0.99
+    assert resumed[-1] == uncut[-1] < 6  # The updates, less the skips.

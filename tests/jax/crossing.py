@@ -10,7 +10,7 @@ from tests.conformance.harness import Mode
 from tests.conformance.registry import CLIPPERS, OPTIMIZERS
 
 Run = importlib.import_module(f"tests.conformance.on_{keras.config.backend()}").Run
-CASES = OPTIMIZERS | {name: CLIPPERS[name] for name in ("AutoClip", "ZClip")}
+CASES = OPTIMIZERS | {name: CLIPPERS[name] for name in ("AutoClip", "ZClip", "AdaGC", "SkipSpikes")}
 del CASES["ScheduleFreeAdamW"]  # Keras's own two backends disagree on it.
 MODE = Mode("eager", window=2, sizes=(7, 1), scaling="gk", spoiled=True)
 SUFFIXES = (".keras", ".weights.h5")
@@ -32,7 +32,7 @@ def finish(case, prefix):
 
 
 if __name__ == "__main__":
-    folder = sys.argv[1]
-    for case in CASES:
+    folder, *cases = sys.argv[1:]
+    for case in cases:
         begin(case, f"{folder}/tensorflow")
-    np.savez(f"{folder}/finished", **{case: finish(case, f"{folder}/jax") for case in CASES})
+    np.savez(f"{folder}/finished", **{case: finish(case, f"{folder}/jax") for case in cases})

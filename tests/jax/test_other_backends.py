@@ -18,12 +18,15 @@ def needs(package):
 
 @needs("tensorflow")
 @pytest.mark.filterwarnings("ignore:An update was skipped")
-def test_a_file_from_mid_window_resumes_on_the_other_backend(tmp_path):
-    for case in crossing.CASES:
+@pytest.mark.parametrize("cases", [list(crossing.CASES), ["amsgrad", "AdaGC"]])
+def test_a_file_from_mid_window_resumes_on_the_other_backend(cases, tmp_path):
+    for case in cases:
         crossing.begin(case, tmp_path / "jax")
-    output_of(start_python("-m", "tests.jax.crossing", tmp_path, KERAS_BACKEND="tensorflow"))
+    output_of(
+        start_python("-m", "tests.jax.crossing", tmp_path, *cases, KERAS_BACKEND="tensorflow")
+    )
     on_tensorflow = np.load(tmp_path / "finished.npz")
-    for case in crossing.CASES:
+    for case in cases:
         uncut = np.concatenate([x.ravel() for x in expected(crossing.CASES[case])])
         for result in [*crossing.finish(case, tmp_path / "tensorflow"), *on_tensorflow[case]]:
             np.testing.assert_allclose(

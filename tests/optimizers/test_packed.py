@@ -128,6 +128,14 @@ def test_a_step_is_keras_own_on_slots_rounded_after_each(interface, rule, argume
     nearly_all_close(optimizer.slots(ours[0])["momentum"], stock.variables[2].numpy(), 1e-9)
 
 
+@tensorflow_only
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("interface", ["eager", "xla"])
+def test_so_is_a_gpus(interface, monkeypatch):
+    monkeypatch.setattr("tfgradkit.backends.tensorflow.arithmetic.is_cpu", lambda _: False)
+    test_a_step_is_keras_own_on_slots_rounded_after_each(interface, "SGD", {"momentum": 0.9})
+
+
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("interface", INTERFACES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -138,7 +146,7 @@ def test_steps_below_a_weights_rounding_add_up(interface, dtype):
     for _ in range(16):
         step([np.ones(weight.shape, dtype)])
     close(weight, np.full(weight.shape, 1 - 16 * rate), 0)
-    weight.assign(ops.zeros_like(weight))
+    weight.assign(ops.zeros(weight.shape, dtype))
     step([np.ones(weight.shape, dtype)])
     close(weight, np.full(weight.shape, -rate), 0)
 

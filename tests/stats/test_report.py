@@ -142,7 +142,7 @@ def test_a_long_run_keeps_its_spike_in_a_bounded_heat_map():
     for step in range(100_000):
         norm = 99.0 if step == 12_345 else 1.0
         numbers = (norm, norm, 0.1, np.nan, np.nan, Tally(), np.full(1, norm), None)
-        history.add(Event(step, True, False, *numbers), [Call(0, step, None, 1.0)])
+        history.add(Event(step, True, False, False, *numbers), [Call(0, step, None, 1.0)])
     edges, (norms,) = history.heat()
     assert MOST_COLUMNS // 2 <= len(norms) <= MOST_COLUMNS
     assert norms.max() == 99

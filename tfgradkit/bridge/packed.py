@@ -57,7 +57,7 @@ def update(
 ) -> None:
     """Calls `move(grad, weight, *slots)` on stand-ins. `gates` are for all, and for each row."""
     holders: list[Precise | PackedSlot] = [weight, *slots]
-    gate, touched = gates
+    (gate, touched), on_cpu = gates, arithmetic.branches_on_numbers
     by_row = slots[0].axis > 0  # Otherwise rows share their scales.
 
     def moved(given: list[Array], stored: list[Array]) -> list[Array]:
@@ -75,7 +75,7 @@ def update(
     def step(given: list[Array], stored: list[Array]) -> list[Array]:
         if gate is None:
             return moved(given, stored)
-        if length and arithmetic.branches_on_numbers:
+        if length and on_cpu:
             # XLA fuses nothing across a branch. Otherwise it copies whole weights for each chunk.
             return ops.cond(gate, lambda: moved(given, stored), lambda: stored)
         return _where(gate, moved(given, stored), stored)
@@ -85,7 +85,7 @@ def update(
     stored = [backend.read(variable, rows) for variable in variables]
     chunk_size = arithmetic.chunk_size(weight.weight.device)
     length = None if rows else _chunk_length(weight.weight.shape, chunk_size, by_row)
-    new = step(given, stored) if length is None else _in_chunks(step, given, stored, length)
+    new = step(given, stored) if length is None else _in_chunks(step, given, stored, length, on_cpu)
     for variable, value in zip(variables, new):
         backend.assign(variable, value, rows)
 
@@ -104,13 +104,18 @@ def _chunk_length(shape: Sequence, chunk_size: float, by_row: bool) -> int | Non
     return next((length for length in lengths if rows % length == 0), lengths[0])
 
 
-def _in_chunks(step: Step, given: list[Array], stored: list[Array], length: int) -> list[Array]:
-    """`step(given, stored)`, with only `length` rows in float32 at a time."""
+def _in_chunks(
+    step: Step, given: list[Array], stored: list[Array], length: int, loops: bool
+) -> list[Array]:
+    """`step(given, stored)`, with only `length` rows in float32 at a time.
+
+    Outside XLA it `loops` only on a CPU: a GPU has few chunks, and no list of 8-bit tensors.
+    """
     rows = given[0].shape[0]
     count, rest = divmod(rows, length)
     lengths = [length if x.shape[0] == rows else length // packing.GROUP for x in stored]
 
-    def on_chunk(index: Array, stored: list[Array]) -> list[Array]:
+    def on_chunk(index: Array | int, stored: list[Array]) -> list[Array]:
         own = [_rows(x, index * length, length) for x in given]
         return step(own, [_rows(x, index * n, n) for x, n in zip(stored, lengths)])
 
@@ -125,14 +130,20 @@ def _in_chunks(step: Step, given: list[Array], stored: list[Array], length: int)
     if backend.updates_in_place():
         stored = ops.fori_loop(0, count, lambda i, x: written(x, i, on_chunk(i, x)), stored)
         return written(stored, count, on_rest(stored)) if rest else stored
-    stacks = backend.in_turn(lambda index: on_chunk(index, stored), count, stored)
-    joined = [ops.reshape(x, (-1, *like.shape[1:])) for x, like in zip(stacks, stored)]
-    return list(map(ops.concatenate, zip(joined, on_rest(stored)))) if rest else joined
+    if loops:
+        stacks = backend.in_turn(lambda index: on_chunk(index, stored), count, stored)
+        pieces = [[ops.reshape(x, (-1, *like.shape[1:])) for x, like in zip(stacks, stored)]]
+    else:
+        pieces = [on_chunk(index, stored) for index in range(count)]
+    pieces += [on_rest(stored)] if rest else []
+    return [ops.concatenate(list(own)) for own in zip(*pieces)]
 
 
 def _corner(array: Array, row: Array | int) -> list[Array | int]:
     return [row, *[0] * (len(array.shape) - 1)]
 
 
-def _rows(array: Array, start: Array, count: int) -> Array:
+def _rows(array: Array, start: Array | int, count: int) -> Array:
+    if isinstance(start, int):
+        return array[start : start + count]
     return ops.slice(array, _corner(array, start), (count, *array.shape[1:]))

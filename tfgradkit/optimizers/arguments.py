@@ -122,10 +122,11 @@ def keras_clippers(optimizer: keras.Optimizer, overrides: hooks.Hooks) -> list[C
     if overrides.cover(hooks.CLIPPING):
         return [_OwnClipping(optimizer)]
     # As in Keras, only the first counts, and a limit of 0 means none.
-    return [
-        _KERAS_CLIPPERS[name](ops.where(x > 0, x, math.inf) if checks.is_array(x) else x)
-        for name, x in _limits(optimizer)[:1]
-    ]
+    for name, limit in _limits(optimizer):
+        if checks.is_array(limit):
+            limit = ops.where(limit > 0, ops.convert_to_tensor(limit), math.inf)
+        return [_KERAS_CLIPPERS[name](limit)]
+    return []
 
 
 def _limits(optimizer: keras.Optimizer) -> list[tuple[str, float | Array]]:

@@ -64,7 +64,6 @@ from tfgradkit.backends.jax.scopes import (
     StepError,
     eagerly,
     gradient,
-    in_turn,
     inside_xla,
     is_eager,
     is_usable,

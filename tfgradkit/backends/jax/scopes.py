@@ -128,11 +128,6 @@ def when(condition: Array, action: Callable[[], object], holds: bool = True) -> 
         action()
 
 
-def in_turn(function: Callable[[int], list[Array]], count: int, like: object) -> list[Array]:
-    """The results for each index, stacked. A loop of JAX's would be compiled at each call."""
-    return [jnp.stack(results) for results in zip(*map(function, range(count)))]
-
-
 def updates_in_place() -> bool:
     return not is_eager()
 
