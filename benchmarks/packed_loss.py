@@ -1,5 +1,6 @@
 """What 8-bit state does to the final loss. TFGRADKIT_TEST_DATA is as for `advice`."""
 
+import functools
 import pydoc_data.topics
 import re
 from collections import Counter
@@ -25,22 +26,26 @@ class NarrowWeights(keras.DTypePolicy):
 FORMS = {
     "float32": ("float32", {}),
     "8-bit slots": ("float32", {"slot_dtype": "int8"}),
+    "bfloat16": (NarrowWeights("bfloat16"), {}),
     "bfloat16, both forms": (NarrowWeights("bfloat16"), BOTH_FORMS),
 }
 
 
+images_and_labels = functools.cache(mnist)
+
+
 def classifier(optimizer):
     """ReLUs die, and the border's pixels are nearly always 0."""
-    return networks.compiled("MLP", optimizer), mnist(), 128, 3
+    return networks.compiled("MLP", optimizer), images_and_labels(), 128, 3
 
 
 def autoencoder(optimizer):
-    images = mnist(20_000)[0].reshape(-1, 784)
+    images = images_and_labels()[0][:20_000].reshape(-1, 784)
     return features.autoencoder(optimizer, None), (images, images), 64, 3
 
 
 def transformer(optimizer, width=64, length=16):
-    """On the words of Python's reference manual, of which half occur at most three times."""
+    """On the words of Python's reference manual, many of which are rare."""
     words = re.findall(r"[a-z]+", " ".join(pydoc_data.topics.topics.values()).lower())
     ids = {word: i for i, word in enumerate(Counter(words))}
     text = np.array([ids[x] for x in words[: len(words) // (length + 1) * (length + 1)]])
@@ -60,10 +65,12 @@ def final_loss(network, form, seed):
     """On the training data, after a rate that falls to 0."""
     dtype, arguments = FORMS[form]
     keras.utils.set_random_seed(seed)
+    first = network("sgd")[0].get_weights()  # A seed draws others in bfloat16.
     keras.config.set_dtype_policy(dtype)
     rate = keras.optimizers.schedules.CosineDecay(3e-3, 1)
     model, data, batch, epochs = network(gk.optimizers.AdamW(rate, **arguments))
     keras.config.set_dtype_policy("float32")
+    model.set_weights(first)
     rate.decay_steps = epochs * len(data[0]) // batch
     model.fit(*data, batch_size=batch, epochs=epochs, shuffle=False, verbose=0)
     return model.evaluate(*data, batch_size=256, verbose=0)

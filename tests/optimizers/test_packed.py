@@ -28,7 +28,7 @@ def rounded_to_8_bits(values, axis, of_squares, offset=0.5):
         scale = np.maximum(np.abs(group).max(-1, keepdims=True), 1e-300)
         x = group / scale
         if of_squares:
-            group[:] = (np.maximum(np.round(255 * x), x > 0) / 255 * scale) ** 2
+            group[:] = (np.maximum(np.floor(255 * x + offset), x > 0) / 255 * scale) ** 2
         else:
             z = np.trunc(127 * 2 * x / (1 + np.abs(x)) + np.sign(x) * offset) / 127
             group[:] = z / (2 - np.abs(z)) * scale

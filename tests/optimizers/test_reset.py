@@ -107,6 +107,16 @@ def test_it_runs_inside_a_step(interface):
     assert (float(weight), int(optimizer.iterations)) == (-5.0, 2)
 
 
+@tensorflow_only
+def test_the_first_skip_after_it_warns_again():
+    optimizer, weight = gk.optimizers.SGD(), zeros()
+    step = tf.function(lambda: optimizer.apply([np.nan], [weight]))
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="skipped at step 0"):
+            step()
+        optimizer.reset()
+
+
 def test_it_drops_state_that_was_loaded_before_the_build(tmp_path):
     fit(saved := mlp(gk.optimizers.Adam()))
     saved.save_weights(tmp_path / "run.weights.h5")

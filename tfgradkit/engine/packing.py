@@ -37,7 +37,7 @@ def scales_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
 def offset_at(step: Array) -> Array:
     """What `pack` adds before it rounds down. Successive steps spread evenly between 0 and 1.
 
-    Rounded to the nearest, a small code would never decay, and a dead unit would drift for ever.
+    Rounding to the nearest loses every slow change: a dead unit's momentum would never decay.
     """
     turn = ops.cast(step % _PERIOD, "float32") * _STRIDE
     return (turn % _PERIOD + 0.5) / _PERIOD
@@ -46,12 +46,12 @@ def offset_at(step: Array) -> Array:
 def pack(
     values: Array, axis: int, of_squares: bool, offset: float | Array = 0.5
 ) -> tuple[Array, Array]:
-    """A code for each value, and each group's scale. Squares are rounded to the nearest."""
+    """A code for each value, and each group's scale. An offset of 0.5 rounds to the nearest."""
     grouped = _grouped(values, axis)
     sizes = ops.sqrt(grouped) if of_squares else ops.abs(grouped)
     scales = ops.maximum(ops.max(sizes, 2, keepdims=True), _LEAST_SCALE)
     if of_squares:  # One that became 0 would have Adam divide by ε alone.
-        codes = ops.maximum(sizes * (255 / scales) + 0.5, ops.sign(sizes))
+        codes = ops.maximum(sizes * (255 / scales) + offset, ops.sign(sizes))
     else:  # 127 · 2x / (1 + |x|), which is finest near 0.
         codes = ops.sign(grouped) * (254 * sizes / (scales + sizes) + offset)
     codes = ops.cast(_ungrouped(codes, values.shape, axis), "uint8" if of_squares else "int8")
