@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:An update was skipped")
 
 # For sparse gradients, shapes that a trace does not know, and checkpoints.
 NEVER_REACHED = {
+    "in_turn",
     "as_sparse",
     "foreign_children",
     "Kernel",
