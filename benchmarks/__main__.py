@@ -12,13 +12,14 @@ from benchmarks import (
     advice,
     data,
     features,
+    fitting,
     growth,
+    norms,
     packed,
     packed_loss,
     sparse,
     steps,
     timing,
-    tools,
 )
 from benchmarks.weight_sets import SETS
 
@@ -30,10 +31,9 @@ TABLES = {
     "bandwidth": steps.bandwidth,
     "features": features.table,
     "clippers": features.adaptive_cost,
-    "fit": features.fit_with_callback,
+    "fit": fitting.with_callback,
     "guard": features.guard_cost,
-    "norms": tools.example_norms,
-    "probe": tools.probe_cost,
+    "norms": norms.table,
     "noise": advice.noise_scale,
     "noise-training": advice.noise_scale_in_training,
     "rates": advice.suggested_rates,

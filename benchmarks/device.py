@@ -20,11 +20,13 @@ import keras
 import numpy as np
 
 import tfgradkit as gk
-from benchmarks import peers, timing
+from benchmarks import fitting, networks, norms, packed, peers, timing
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
 from tests.conformance.harness import Mode, expected
 from tests.conformance.registry import CASES
+
+TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 def check_the_law():
@@ -61,9 +63,7 @@ def keras_step(shapes, package, statistics=False):
 
 
 def time_the_step(sets):
-    import torch
-
-    device, rows = "cuda" if torch.cuda.is_available() else "cpu", []
+    device, rows = TORCH_DEVICE, []
     for name in sets:
         shapes = SETS[name]()
         steps = {"stock": keras_step(shapes, keras), "PyTorch": peers.pytorch_step(shapes, device)}
@@ -82,15 +82,21 @@ def main():
     parser.add_argument(
         "--sets", nargs="+", choices=SETS, default=[*TUNED, "ResNet50", "MobileNetV3"]
     )
-    parser.add_argument("--only", choices=["law", "step"])
+    parser.add_argument("--only", nargs="+", choices=["law", "step", "8-bit", "fit", "norms"])
     parser.add_argument("--seconds", type=float, default=2.0, help="for each thing timed")
     args = parser.parse_args()
     timing.SECONDS = args.seconds
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Keras {keras.__version__}")
-    if args.only != "step":
-        check_the_law()
-    if args.only != "law":
-        time_the_step(args.sets)
+    large = ["ResNet50"] if TORCH_DEVICE == "cuda" else []
+    parts = {
+        "law": check_the_law,
+        "step": lambda: time_the_step(args.sets),
+        "8-bit": packed.on_device,
+        "fit": lambda: fitting.with_callback(["autoencoder", *networks.NETWORKS, *large]),
+        "norms": lambda: norms.table(TORCH_DEVICE),
+    }
+    for name in args.only or parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

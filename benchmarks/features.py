@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
-from benchmarks.timing import against, paired, race, show
+from benchmarks import networks
+from benchmarks.fitting import epoch
+from benchmarks.timing import against, in_turns, race, show
 from benchmarks.weight_sets import SETS
 from benchmarks.workloads import clipped, step
 
-STEPS = 200
 INTERFACES = ["eager", "function", "xla", "replicas"]
 
 
@@ -50,20 +51,11 @@ FEATURES = {
 }
 
 
-def autoencoder(optimizer, dtype="float32", **arguments):
-    hidden = [keras.layers.Dense(n, "tanh", dtype=dtype) for n in (200, 200, 50, 200, 200)]
-    model = keras.Sequential([keras.Input([784]), *hidden, keras.layers.Dense(784, dtype=dtype)])
-    model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True), **arguments)
-    return model
-
-
-def epoch(model, callbacks=()):
-    """One epoch of a single `fit`, so that the first call's tracing is not timed again."""
-    images = (np.random.default_rng(0).random((20, 784)) < 0.2).astype("float32")
-    data = tf.data.Dataset.from_tensors((images, images)).repeat(STEPS)
-    return lambda epochs=1: model.fit(
-        data, epochs=epochs, callbacks=list(callbacks), shuffle=False, verbose=0
-    )
+def fitted(optimizer, dtype):
+    keras.config.set_dtype_policy(dtype)
+    model = networks.compiled("autoencoder", optimizer, jit_compile=False)
+    keras.config.set_dtype_policy("float32")
+    return epoch(model, "autoencoder")
 
 
 def table(sets=("autoencoder",), names=tuple(FEATURES)):
@@ -81,8 +73,8 @@ def table(sets=("autoencoder",), names=tuple(FEATURES)):
                     step(SETS[weights](), x, interface=interface, **settings) for x in (ours, stock)
                 )
                 row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
-            fits = (epoch(autoencoder(x(), settings["dtype"])) for x in (ours, stock))
-            rows.append([*row, against(race(dict(zip(("gk", "stock"), fits))), "stock")])
+            fits = (fitted(x(), settings["dtype"]) for x in (ours, stock))
+            rows.append([*row, against(in_turns(dict(zip(("gk", "stock"), fits))), "stock")])
         show(
             f"Features on the {weights}, against stock Keras through the same interface",
             ["feature", *INTERFACES, "fit"],
@@ -100,34 +92,6 @@ def adaptive_cost(sets=("autoencoder",)):
             ["clipper", "time"],
             rows,
         )
-
-
-def fit_with_callback():
-    """Epochs are timed within one `fit`, so that its start and its end do not count."""
-
-    def seconds(model, *callbacks):
-        marks = []
-        clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: marks.append(float(tf.timestamp()))
-        )
-        epoch(model, [*callbacks, clock])(8)
-        return np.diff(marks)
-
-    rows = []
-    for jit in (False, True):
-        ours, stock = [], []
-        for _ in range(3):
-            ours += [
-                *seconds(autoencoder(clipped(gk)(), jit_compile=jit), gk.GradientStatsCallback())
-            ]
-            stock += [*seconds(autoencoder(keras.optimizers.Adam(1e-4), jit_compile=jit))]
-        times = {"gk": np.median(ours), "stock": np.median(stock)}
-        rows.append([jit, float(1e3 * times["gk"] / STEPS), against(times, "stock")])
-    show(
-        "`fit` with clip, guard and callback, the autoencoder at batch 20",
-        ["jit_compile", "ms a step", "plain stock Adam"],
-        rows,
-    )
 
 
 def guard_cost():
@@ -155,8 +119,8 @@ def guard_cost():
             for kind, own in (("bare", make.__wrapped__), ("guarded", make)):
                 own(model, True)
                 functions[kind] = functools.partial(model.train_function, batches)
-            milliseconds, added = paired(functions["bare"], functions["guarded"])
-            row += [milliseconds, f"{added:+.1%}"]
+            times = race(functions)
+            row += [times["bare"], f"{np.median(times['guarded'] / times['bare']) - 1:+.1%}"]
         rows.append(row)
     show(
         "What the guard around the model adds to a step",

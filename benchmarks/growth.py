@@ -10,7 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
-from benchmarks.timing import in_new_process, once, peak_megabytes, race, resident_megabytes, show
+from benchmarks.timing import (
+    against,
+    in_new_process,
+    once,
+    peak_megabytes,
+    race,
+    resident_megabytes,
+    show,
+)
 from benchmarks.weight_sets import SETS, TUNED, dense_stack
 from benchmarks.workloads import clipped, step
 
@@ -130,7 +138,7 @@ def slices(batch=128):
             count,
             peaks[count][0],
             f"{peaks[count][0] / peaks[1][0]:.2f}×",
-            f"{times[count] / times[1]:.2f}×",
+            against(times, count, 1),
             peaks[count][1],
         ]
         for count in counts

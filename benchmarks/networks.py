@@ -1,4 +1,4 @@
-"""Three small classifiers of 28 × 28 images, in Keras and in PyTorch."""
+"""Three small classifiers of 28 × 28 images, in Keras and in PyTorch, and two other networks."""
 
 import keras
 from keras import layers
@@ -29,9 +29,24 @@ def transformer(width=32, blocks=2):
 NETWORKS = {"MLP": mlp, "CNN": cnn, "Transformer": transformer}
 
 
+def autoencoder():
+    hidden = [layers.Dense(n, "tanh") for n in (200, 200, 50, 200, 200)]
+    return keras.Sequential([keras.Input([784]), *hidden, layers.Dense(784)])
+
+
+def resnet():
+    return keras.applications.ResNet50(
+        weights=None, input_shape=(128, 128, 3), classifier_activation=None
+    )
+
+
 def compiled(name, optimizer, **arguments):
-    model = NETWORKS[name]()
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True), **arguments)
+    model = {**NETWORKS, "autoencoder": autoencoder, "ResNet50": resnet}[name]()
+    losses = keras.losses
+    loss = (
+        losses.BinaryCrossentropy if name == "autoencoder" else losses.SparseCategoricalCrossentropy
+    )
+    model.compile(optimizer, loss(from_logits=True), **arguments)
     return model
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import tfgradkit as gk
-from benchmarks.timing import in_new_process, once, peak_megabytes, race, show
+from benchmarks.timing import against, in_new_process, once, peak_megabytes, race, show
 
 ON_JAX = keras.config.backend() == "jax"
 BOTH_FORMS = {"slot_dtype": "int8", "weight_specs": [gk.WeightSpec("", master_copy="int8")]}
@@ -44,6 +44,7 @@ def stepper(form, interface, shapes):
         def step():
             state[:] = jax.block_until_ready(pure(state[1], grads, state[0]))
 
+        step.memory = lambda: pure.lower(state[1], grads, state[0]).compile().memory_analysis()
         return step, held
     import tensorflow as tf
 
@@ -63,6 +64,20 @@ def memory(form, interface, blocks):
     return held / 2**20, held / 2**20 + peak_megabytes(step), first
 
 
+def on_device(blocks=11):
+    """On JAX. The peak is what the compiler plans: the step's arguments, and its own buffers."""
+    rows, steps = [], {}
+    for form in FORMS:
+        steps[form], held = stepper(form, "XLA", language_model(blocks=blocks))
+        first, plan = once(steps[form]), steps[form].memory()
+        added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+        rows.append([form, held // 2**20, (held + added) // 2**20, first])
+    times = race(steps)
+    rows = [[*row, times[row[0]], against(times, row[0], "twin, float32")] for row in rows]
+    columns = ["optimizer", "held MB", "peak MB", "first call, s", "ms", "of the float32 twin's"]
+    show("AdamW with a global clip on BERT's shapes", columns, rows)
+
+
 def table(blocks=11):
     shapes, rows = language_model(blocks=blocks), []
     for interface in ["XLA"] if ON_JAX else ["XLA", "tf.function", "eager"]:
@@ -76,7 +91,7 @@ def table(blocks=11):
         stock = sizes["stock, float32"]
         for form, (held, peak, first) in sizes.items():
             shares = [f"{held / stock[0]:.2f}", f"{peak / stock[1]:.2f}"]
-            time = f"{times[form] / times['twin, float32']:.2f}"
+            time = against(times, form, "twin, float32")
             rows.append(
                 [
                     interface,
@@ -84,7 +99,7 @@ def table(blocks=11):
                     round(held),
                     round(peak),
                     *shares,
-                    round(times[form]),
+                    times[form],
                     time,
                     first,
                 ]

@@ -10,7 +10,7 @@ import numpy as np
 from keras import layers
 
 import tfgradkit as gk
-from benchmarks import features, networks
+from benchmarks import networks
 from benchmarks.advice import mnist
 from benchmarks.packed import BOTH_FORMS
 from benchmarks.timing import show
@@ -41,7 +41,7 @@ def classifier(optimizer):
 
 def autoencoder(optimizer):
     images = images_and_labels()[0][:20_000].reshape(-1, 784)
-    return features.autoencoder(optimizer, None), (images, images), 64, 3
+    return networks.compiled("autoencoder", optimizer), (images, images), 64, 3
 
 
 def transformer(optimizer, width=64, length=16):
@@ -65,7 +65,8 @@ def final_loss(network, form, seed):
     """On the training data, after a rate that falls to 0."""
     dtype, arguments = FORMS[form]
     keras.utils.set_random_seed(seed)
-    first = network("sgd")[0].get_weights()  # A seed draws others in bfloat16.
+    # Every form can hold these exactly, so all start from one point.
+    first = [x.astype("bfloat16").astype("float32") for x in network("sgd")[0].get_weights()]
     keras.config.set_dtype_policy(dtype)
     rate = keras.optimizers.schedules.CosineDecay(3e-3, 1)
     model, data, batch, epochs = network(gk.optimizers.AdamW(rate, **arguments))

@@ -4,6 +4,7 @@ import functools
 import math
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
@@ -128,6 +129,7 @@ def bandwidth(sets=("wide",)):
                 "micro-batch": step(shapes, window),
             }
         )
+        times = {name: np.median(x) for name, x in times.items()}
         one_pass = times["stream"] / 12
         # At best a step reads g twice, and reads and writes the weight, two slots and the mean.
         rows = [

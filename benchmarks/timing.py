@@ -1,16 +1,18 @@
 """Timing several things in turns, so that a busy moment costs them all alike."""
 
+import functools
 import json
-import statistics
 import subprocess
 import sys
 import time
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 SECONDS = 1.0  # For each thing timed.
+BURST_SECONDS = 0.06
 TURNS = 5
 
 
@@ -20,28 +22,28 @@ def once(function):
     return time.perf_counter() - start
 
 
+def in_turns(measures):
+    """Each measure's results, as an array with an entry per turn, after two calls to warm up."""
+    for measure in measures.values():
+        measure(), measure()
+    turns, end = [], time.perf_counter() + SECONDS * len(measures)
+    while len(turns) < TURNS or time.perf_counter() < end:
+        order = list(measures)[:: -1 if len(turns) % 2 else 1]
+        turns.append({name: measures[name]() for name in order})
+    return {name: np.array([turn[name] for turn in turns]) for name in measures}
+
+
 def race(functions):
-    """Each function's median time in milliseconds, after two calls to warm up."""
-    times = {name: [] for name in functions}
-    for function in functions.values():
-        function(), function()
-    for _ in range(TURNS):
-        for name, function in functions.items():
-            end = time.perf_counter() + SECONDS / TURNS
-            times[name].append(once(function))
-            while time.perf_counter() < end:
-                times[name].append(once(function))
-    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+    """Each function's milliseconds, turn by turn."""
+    return in_turns({name: functools.partial(_burst, x) for name, x in functions.items()})
 
 
-def paired(base, other):
-    """`base`'s milliseconds, and the share that `other` adds: the median over adjacent calls."""
-    base(), other(), base(), other()
-    pairs, end = [], time.perf_counter() + 2 * SECONDS
-    while time.perf_counter() < end:
-        pairs += [(once(base), once(other)), (once(other), once(base))[::-1]]
-    added = statistics.median(second / first - 1 for first, second in pairs)
-    return 1e3 * statistics.median(first for first, _ in pairs), added
+def _burst(function):
+    """The median of a few calls in a row, so that the first one's cold caches do not count."""
+    times, end = [], time.perf_counter() + BURST_SECONDS
+    while not times or time.perf_counter() < end:
+        times.append(once(function))
+    return 1e3 * np.median(times)
 
 
 def in_new_process(module, function, *arguments):
@@ -67,13 +69,15 @@ def peak_megabytes(function):
 
 
 def against(times, peer, ours="gk"):
-    return f"{times[peer] / times[ours]:.2f}×"
+    """The median of the turns' ratios, which a machine's changing pace hardly moves."""
+    return f"{np.median(times[peer] / times[ours]):.2f}×"
 
 
 def show(title, columns, rows):
     table = Table(*columns, box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row))
+        cells = (np.median(x) if isinstance(x, np.ndarray) else x for x in row)
+        table.add_row(*(f"{x:.3g}" if isinstance(x, float) else str(x) for x in cells))
     console = Console(width=200, markup=False, highlight=False)
     console.print(title)
     console.print(table)

@@ -22,7 +22,7 @@ OPTIMIZER = [
 MODEL = [
     "_call_has_training_arg", "_compute_loss", "_symbolic_build", "_compile_loss", "_loss_tracker",
     "_compile_config", "_get_metrics_result_or_logs", "_flatten_layers", "_layers",
-    "_get_own_losses", "_trainable", "_initial_epoch", "_functional",
+    "_get_own_losses", "_trainable", "_initial_epoch", "_functional", "_autoconvert_optionals",
 ]  # fmt: skip
 NAMES = {
     "optimizer": OPTIMIZER,

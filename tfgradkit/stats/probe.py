@@ -4,6 +4,7 @@ It is that of half of the *next* batch. That is independent of the update's in i
 dropout masks alike, so their inner product is an unbiased estimate of the signal.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,7 +42,11 @@ class Products(NamedTuple):
 
     h_h: np.ndarray
     g_h: np.ndarray
-    rows: int  # Of h.
+    h_rows: int
+    g_rows: int
+
+
+type Probed = Callable[[], Products]  # Calling it waits for the device.
 
 
 class Probe:
@@ -50,15 +55,16 @@ class Probe:
     def __init__(self, model: keras.Model, moments: Moments) -> None:
         self._model, self._moments, self._plan = model, moments, moments.plan
         self._of_model, self._has_run = snapshots.variables_of(model), False
-        eager = model.run_eagerly
-        self._run_before = (
-            self._before
-            if eager
-            else backend.Quick(self._before, [*self._state(), *moments.variables])
-        )
-        self._run_after = self._after if eager else backend.Quick(self._after, moments.variables)
 
-    def begin(self, batch: Nest, update_rows: int) -> Callable[[], Products]:
+        def quick(function: Callable[..., Nest], variables: list[Variable]) -> Callable[..., Nest]:
+            if model.run_eagerly:
+                return function
+            return backend.Quick(function, variables, bool(model.jit_compile))
+
+        self._run_before = quick(self._before, [*self._state(), *moments.variables])
+        self._run_after = quick(self._after, moments.variables)
+
+    def begin(self, batch: Nest, update_rows: int) -> Callable[[], Probed]:
         """Call it before the step that applies an update, and its result after that step."""
         batch = batches.unpacked(backend.shares(self._model, batch)[0])
         rows = max(1, min(batches.rows(batch), update_rows // 2))
@@ -67,16 +73,18 @@ class Probe:
                 lambda: self._run_before(batch, rows, update_rows)
             )
 
-        def finish() -> Products:
-            (h_h, old, old_total), (new, total) = (
-                backend.to_numpy(x).astype(np.float64) for x in (numbers, self._run_after(grads))
-            )
-            kept = self._moments.kept(old_total, total, 1)
-            share = total - kept * old_total
-            g_h = (new - kept * old) / np.where(share > 0, share, np.inf)
-            return Products(self._plan.by_position(h_h), self._plan.by_position(g_h), rows)
+        return lambda: functools.partial(
+            self._products, numbers, self._run_after(grads), rows, update_rows
+        )
 
-        return finish
+    def _products(self, before: Array, after: Array, *rows: int) -> Products:
+        (h_h, old, old_total), (new, total) = (
+            backend.to_numpy(x).astype(np.float64) for x in (before, after)
+        )
+        kept = self._moments.kept(old_total, total, 1)
+        share = total - kept * old_total
+        g_h = (new - kept * old) / np.where(share > 0, share, np.inf)
+        return Products(self._plan.by_position(h_h), self._plan.by_position(g_h), *rows)
 
     def _state(self) -> list[Variable]:
         model = self._model
@@ -100,13 +108,12 @@ class Probe:
 
         if size := getattr(model.train_step, "micro_batch_size", None):
             gradient = slicing.sliced(gradient, slice_size=size)  # type: ignore[assignment]
-        compiled = backend.compiled(gradient) if model.jit_compile else gradient
         try:
             backend.shift_graph_seed(_OTHER_DRAWS)
             for variable, copy, seed in start.held:
                 if _keras.is_seed(variable):
                     backend.assign(copy, seed + _OTHER_DRAWS)
-            grads = compiled(slices.cut(batch, 0, rows))
+            grads = gradient(slices.cut(batch, 0, rows))
         finally:
             start.keep_only([x.variable for x in start.held])
             start.restore()

@@ -123,12 +123,12 @@ class Session:
 
         for watch in watches:
             watch.before_step(batch, next_batch)
-        loss = None
+        loss, tallies = None, {}
         try:
-            logs, loss = function(iter([batch]))
+            logs, loss, tallies = function(iter([batch]))
         finally:  # A step that raises has made its last skip.
-            for watch in watches:
-                watch.after_step(Call(self._epoch, self._batch, batch, loss))
+            for i, watch in enumerate(watches):
+                watch.after_step(Call(self._epoch, self._batch, batch, loss), tallies.get(i))
         self._batch += 1
         return dict(logs or {})
 
@@ -142,7 +142,7 @@ class Session:
             watch.attach()
         traced = getattr(self._plain, "watched", None)
         if traced is None or traced.watches != watches:
-            around = functools.partial(_with_loss, self._model)
+            around = functools.partial(_watched, self._model, watches)
             function = fitting.another(
                 self._model,
                 self._plain,
@@ -163,6 +163,15 @@ class Session:
 def _fit_of(model: keras.Model) -> object:
     """Each `fit` gives the model a new `history`."""
     return getattr(model, "history", None)
+
+
+def _watched(
+    model: keras.Model, watches: list[Watch], step: Callable[[Nest], Logs], data: Nest
+) -> tuple[Logs, Nest, dict[int, Array]]:
+    """The tallies leave with the step, which spares a read. Only the first replica has them."""
+    logs, loss = _with_loss(model, step, data)
+    recorders = [watch.recorder for watch in watches] if backend.replica_count() == 1 else []
+    return logs, loss, {i: backend.read(x.tally) for i, x in enumerate(recorders) if x.has_gradient}
 
 
 def _with_loss(model: keras.Model, step: Callable[[Nest], Logs], data: Nest) -> tuple[Logs, Nest]:

@@ -70,7 +70,7 @@ class _Pending(NamedTuple):
 
     call: Call
     tally: Array
-    probed: tuple[probe.Products, int] | None  # With the update's number of examples.
+    probed: probe.Probed | None
 
 
 class Watch:
@@ -106,7 +106,7 @@ class Watch:
         self._window: list[Call] = []  # The calls since the latest event.
         self._latest: list[Call] = []
         self._before: Sample | None = None
-        self._finish_probe: Callable[[], tuple[probe.Products, int]] | None = None
+        self._finish_probe: Callable[[], probe.Probed] | None = None
         self.attach()
 
     def stop(self) -> None:
@@ -143,13 +143,11 @@ class Watch:
         if self._calls >= self._probe_due() and (other := next_batch()) is not None:
             self._begin_probe(batch, other)
 
-    def after_step(self, call: Call) -> None:
+    def after_step(self, call: Call, tally: Array | None) -> None:
         if self.recorder.plan is None or not self.recorder.has_gradient:
             return
-        self._calls, self._tally = (
-            self._calls + 1,
-            backend.copied(backend.read(self.recorder.tally)),
-        )
+        self._calls += 1
+        self._tally = backend.copied(backend.read(self.recorder.tally)) if tally is None else tally
         probed = self._finish_probe() if self._finish_probe else None
         self._pending.append(_Pending(call, self._tally, probed))
         if len(self._pending) == 1:
@@ -205,7 +203,7 @@ class Watch:
         self._probe = self._probe or probe.Probe(self.setup.model, self.recorder.moments)
         try:
             rows = _rows(self.setup.model, batch) * self._calls_per_update()
-            finish = self._probe.begin(other, rows)
+            self._finish_probe = self._probe.begin(other, rows)
         except Exception as error:  # A statistic must not end the run.
             self._probes = False
             if probe.has_fixed_batch(self.setup.model):
@@ -215,8 +213,6 @@ class Watch:
                 f"{error!r:.300}. Pass `probe_every=None` to do without it.",
                 stacklevel=2,
             )
-        else:
-            self._finish_probe = lambda: (finish(), rows)
 
     # From the device to the history
 
@@ -238,13 +234,13 @@ class Watch:
         for event in events:  # From `flush`.
             self._add(event, None)
 
-    def _add(self, event: Event, probed: tuple[probe.Products, int] | None) -> None:
+    def _add(self, event: Event, probed: probe.Probed | None) -> None:
         assert self.history
         history = self.history
         self._latest, self._window = self._window or self._latest, []
         norms = history.add(event, self._latest or [Call(0, 0, None, None)])
         if probed and event.applied and not history.spikes.is_spike(event):
-            (h_h, g_h, h_rows), rows = probed
+            h_h, g_h, h_rows, rows = probed()
             g_g = np.where(event.norms == ABSENT, 0, event.norms) ** 2
             noise = (g_g + h_h - 2 * g_h) / (1 / rows + 1 / h_rows)
             estimates = (np.r_[x.sum(), history.layers.sum(x)] for x in (noise, g_h))

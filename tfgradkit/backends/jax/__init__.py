@@ -15,7 +15,6 @@ from tfgradkit.backends.jax.absent import (
     Host,
     Replicas,
     aggregates,
-    compiled,
     find_kernel,
     is_first_replica,
     is_sparse,

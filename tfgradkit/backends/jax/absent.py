@@ -26,7 +26,7 @@ def _no_context(*_: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
 
-compiled = sum_over_replicas = unconverted = with_callers_autograph = _itself
+sum_over_replicas = unconverted = with_callers_autograph = _itself
 find_kernel = listing = shift_graph_seed = trace_again = _nothing
 aggregates = is_sparse = _never
 on_new_variables = steady_names = _no_context

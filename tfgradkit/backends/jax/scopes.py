@@ -212,7 +212,10 @@ class Quick:
     """A compiled function of some data and some sizes, and of `variables` and any others."""
 
     def __init__(
-        self, function: Callable[..., Nest], variables: Iterable[keras.Variable] = ()
+        self,
+        function: Callable[..., Nest],
+        variables: Iterable[keras.Variable] = (),
+        jit: bool = True,
     ) -> None:
         compiler = functools.partial(jax.jit, static_argnums=2)
         self._threaded = Threaded(lambda x, sizes: function(*x, *sizes), variables, compiler, False)

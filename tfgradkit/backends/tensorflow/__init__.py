@@ -35,7 +35,6 @@ from tfgradkit.backends.tensorflow.graphs import (
     Host,
     Quick,
     StepError,
-    compiled,
     eagerly,
     in_turn,
     inside_xla,

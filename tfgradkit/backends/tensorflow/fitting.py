@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfgradkit import _keras
 from tfgradkit._keras import Hook, Logs
 from tfgradkit._types import Grad, Nest, Variable
+from tfgradkit.backends.tensorflow.graphs import Matched
 
 END_OF_DATA = (StopIteration, tf.errors.OutOfRangeError)
 
@@ -34,7 +35,12 @@ def train_function(
     single_steps: bool,
 ) -> Callable[[Iterator[Nest]], Nest]:
     """What `make` gives for `step`. It finds its variables, and takes single batches, anyway."""
-    return _keras.made_aside(model, step, make)
+
+    def matched(function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+        function = function if model.run_eagerly else Matched(function)
+        return type(model)._autoconvert_optionals(model, function)
+
+    return _keras.made_aside(model, step, make, _autoconvert_optionals=matched)
 
 
 def is_threaded(model: keras.Model) -> bool:
