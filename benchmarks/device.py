@@ -23,7 +23,7 @@ import tfgradkit as gk
 from benchmarks import fitting, networks, norms, packed, peers, timing
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
-from tests.conformance.harness import Mode, expected
+from tests.conformance.harness import Mode, expected, without_strays
 from tests.conformance.registry import CASES
 
 TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -39,7 +39,8 @@ def check_the_law():
             for label, mode in modes.items():
                 mode = dataclasses.replace(mode, shapes=shapes)
                 tolerance = 4e-3 if mode.dtype == "bfloat16" or name == "Muon" else 1e-4
-                for pair in zip(on_jax.Run(case, mode).whole(folder), oracle):
+                actual = without_strays(case, on_jax.Run(case, mode).whole(folder), oracle)
+                for pair in zip(actual, oracle):
                     np.testing.assert_allclose(
                         *pair, tolerance, case.error or tolerance / 10, err_msg=f"{name}, {label}"
                     )

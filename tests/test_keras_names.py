@@ -121,7 +121,7 @@ def test_the_hooks_that_are_known_by_name_exist():
 
 
 @pytest.mark.parametrize("other", ["jax", "tensorflow"])
-def test_a_back_end_has_at_most_ten_patches(other):
+def test_a_back_end_has_at_most_ten_kinds_of_patch(other):
     calls = [
         getattr(node.func, "attr", getattr(node.func, "id", None))
         for path in SOURCES

@@ -106,6 +106,16 @@ def expected(case, shapes=SHAPES):
     return [*(w.numpy() for w in weights), optimizer.iterations.numpy()]
 
 
+def without_strays(case, actual, oracle):
+    """`actual`, with the oracle's values where it is far from them, if that is rare enough."""
+    if not case.strays:
+        return actual
+    actual = [np.asarray(x, np.float64) for x in actual]
+    far = [np.abs(x - y) > case.error + 2**-8 * np.abs(y) for x, y in zip(actual, oracle)]
+    assert max(x.mean() for x in far) <= case.strays
+    return list(map(np.where, far, oracle, actual))
+
+
 class Run:
     """A subclass for each backend gives `scope`, `feed` and `fit`."""
 

@@ -24,6 +24,7 @@ class Case:
     scheduled: dict = dataclasses.field(default_factory=dict)  # The oracle's settings, by step.
     shapes: tuple | None = None  # In place of the mode's.
     error: float = 0  # What the law's exceptions allow.
+    strays: float = 0  # The share of a weight's entries that they may put beyond even that.
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -270,6 +271,8 @@ SETTINGS = {
     ),
     "8-bit AdamW": packed("AdamW", 6e-3, weight_decay=0.1, global_clipnorm=1.0),
     "8-bit SGD": packed("SGD", 6e-3, momentum=0.9),
+    # Where the momentum all but cancels the gradient, rounding it turns the step's sign.
+    "8-bit Lion": dataclasses.replace(packed("Lion", 6e-3), strays=0.02),
 }
 
 CASES = OPTIMIZERS | CLIPPERS | SCHEDULES | SETTINGS

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tfgradkit as gk
 from tests.conformance import registry
-from tests.conformance.harness import BATCH, STEPS, Mode, expected
+from tests.conformance.harness import BATCH, STEPS, Mode, expected, without_strays
 from tests.support import ON_JAX, close
 
 if ON_JAX:
@@ -41,6 +41,7 @@ def oracle(case, shapes):
 def check(case, mode, folder):
     mode = dataclasses.replace(mode, shapes=registry.CASES[case].shapes or mode.shapes)
     actual = Run(registry.CASES[case], mode).whole(folder)
+    actual = without_strays(registry.CASES[case], actual, oracle(case, mode.shapes))
     # Muon's orthogonalization magnifies rounding.
     tolerance = ROUNDING.get(mode.dtype, 1e-3 if case == "Muon" else 5e-5)
     absolute = registry.CASES[case].error or (1e-4 if case == "Muon" else 5e-6)

@@ -302,11 +302,11 @@ def test_a_checkpoint_copies_no_slot_on_the_host(tmp_path):
         checkpoint.write(f"{tmp_path}/state")
         saving = tracemalloc.get_traced_memory()[1]
         checkpoint.read(f"{tmp_path}/state").assert_consumed()
-        restoring = tracemalloc.get_traced_memory()[1]
+        adopted, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert saving < 2e6  # Each of the 12 arrays has 4 MB.
-    assert restoring < 17e6
+    assert peak - adopted < 17e6  # An array that happens to be aligned becomes a tensor's storage.
 
 
 def test_a_checkpoint_in_a_graph_holds_the_live_statistics_and_the_merged_window(tmp_path):

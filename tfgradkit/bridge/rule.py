@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -118,13 +117,14 @@ class Rule:
                 update_step(grad, cell, rates.scaled(scale))
             return weight.write(cell.tensor, rows)
 
-        is_packed = [x.group.positions[0] in self._packed for x in gradient.parts]
-        others = [x for x, skip in zip(gradient.parts, is_packed) if not skip]
-        for position, part in self._moving(gradient.but(parts=others), gate).items():
+        if in_8_bits := [x for x in gradient.parts if self._is_packed(x)]:
+            self._step_packed(gradient.but(parts=in_8_bits), rates, gate)
+            gradient = gradient.but(parts=[x for x in gradient.parts if not self._is_packed(x)])
+        for position, part in self._moving(gradient, gate).items():
             self._plan.at(part.group, update, position, part)
-        if any(is_packed):
-            parts = list(itertools.compress(gradient.parts, is_packed))
-            self._step_packed(gradient.but(parts=parts), rates, gate)
+
+    def _is_packed(self, part: Part) -> bool:
+        return part.group.positions[0] in self._packed
 
     def _step_packed(self, gradient: Gradient, rates: _Rates, gate: Array | None) -> None:
         stacked = [part for part in gradient.parts if part.group.stacked]

@@ -4,7 +4,7 @@ import numpy as np
 from keras import ops
 
 from tfgradkit._types import Array
-from tfgradkit.clipping.base import Clipper
+from tfgradkit.clipping.base import Clipper, with_newest
 from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
@@ -136,13 +136,13 @@ class AutoClip(_ClipByHistory):
 
     def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
         count, ring = state["count"], state["norms"]
-        length, most = ring.shape[0], float(np.finfo("float32").max)
+        length, most = ring.shape[0], live.LARGEST
         newest = ops.cast(ops.minimum(norm, most), "float32")
         places = ops.arange(length, dtype=count.dtype)
         oldest = ops.where(count < length, most, ops.take(ring, count % length))
         ordered = ops.where(places < count, state["sorted_norms"], most)
         ordered = _replace_in_sorted(ordered, oldest, newest)
-        ring = ops.where(places == count % length, newest, ring)
+        ring = with_newest(ring, count, newest)
 
         rank = ops.cast(ops.minimum(count, length - 1), norm.dtype) * self.percentile / 100
         around = ops.cast(ops.stack([ops.floor(rank), ops.ceil(rank)]), count.dtype)
@@ -196,9 +196,7 @@ class ZClip(_ClipByHistory):
         self.alpha = checks.number("alpha", alpha, at_least=0, below=1)
         self.z_threshold = checks.number("z_threshold", z_threshold, above=0)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=1)
-        self.max_norm = (
-            None if max_norm is None else live.checked("max_norm", max_norm, above=0, infinite=True)
-        )
+        self.max_norm = None if max_norm is None else live.limit("max_norm", max_norm)
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return {name: np.array(0.0) for name in ("count", "mean", "variance")}

@@ -11,6 +11,7 @@ from keras import ops
 from tfgradkit._types import Array, Grad, Variable
 from tfgradkit.backends import backend
 from tfgradkit.bridge import gradients
+from tfgradkit.bridge.filling import fill
 from tfgradkit.bridge.precise import Precise
 from tfgradkit.core import checks, live
 from tfgradkit.core.config import constructor_arguments
@@ -27,6 +28,12 @@ def read_state(variables: dict[str, keras.Variable]) -> History:
 def write_state(variables: dict[str, keras.Variable], state: History) -> None:
     for name, value in state.items():
         backend.assign(variables[name], value)
+
+
+def with_newest(ring: Array, count: Array, newest: Array) -> Array:
+    """A ring that has had `count` entries, with one more in place of its oldest."""
+    length = ring.shape[0]
+    return ops.where(ops.arange(length, dtype=count.dtype) == count % length, newest, ring)
 
 
 class Clipper:
@@ -194,7 +201,7 @@ class OwnedClipper:
 
     def reset(self) -> None:
         for name, value in self._clipper.initial_state().items():
-            backend.assign(self.state[name], np.broadcast_to(value, self.state[name].shape))
+            fill(self.state[name], value)
 
     def transform(
         self, gradient: Gradient, state: History, weights: ReadWeight | None

@@ -45,7 +45,7 @@ class ClipByValue(Clipper):
         self.upper = live.checked(
             "upper", math.inf if upper is None else upper, at_least=0, infinite=True
         )
-        self.limit = None if limit is None else live.checked("limit", limit, above=0, infinite=True)
+        self.limit = None if limit is None else live.limit("limit", limit)
         if isinstance(lower, int | float) and isinstance(upper, int | float) and lower == upper:
             raise ValueError("`lower` and `upper` are both 0, which would erase the gradient.")
 
@@ -79,7 +79,7 @@ class _ClipByPNorm(Clipper):
         exclude: Match | None = None,
     ) -> None:
         super().__init__(include=include, exclude=exclude)
-        self.max_norm = live.checked("max_norm", max_norm, above=0, infinite=True)
+        self.max_norm = live.limit("max_norm", max_norm)
         self.p = checks.number("p", p, at_least=1, infinite=True)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from keras import ops
 
 from tfgradkit._types import Array, Grad, Variable
-from tfgradkit.clipping.base import Clipper
+from tfgradkit.clipping.base import Clipper, with_newest
 from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
@@ -54,10 +54,8 @@ class SkipSpikes(Clipper):
         self, gradient: Gradient, state: History, weights: ReadWeight | None
     ) -> tuple[Gradient, History]:
         seen, ring = state["seen"], state["recent_norms"]
-        length, norm = (
-            ring.shape[0],
-            ops.cast(ops.minimum(gradient.norm(), live.LARGEST), "float32"),
-        )
+        length = ring.shape[0]
+        norm = ops.cast(ops.minimum(gradient.norm(), live.LARGEST), "float32")
         places = ops.arange(length, dtype=seen.dtype)
         count = ops.cast(ops.clip(seen, 2, length), "float32")
         unit = ops.maximum(ops.max(ring), 1e-30)  # In which no square overflows.
@@ -66,7 +64,7 @@ class SkipSpikes(Clipper):
         margin = self.sigmas * ops.sqrt(ops.sum(squares) / (count - 1)) + _ROUNDING * mean
         # OLMo counts the present norm among the half that must be known.
         spike = (seen >= max(2, length // 2 - 1)) & (norm / unit - mean > margin)
-        ring = ops.where(places == seen % length, norm, ring)
+        ring = with_newest(ring, seen, norm)
         vetoed = spike if gradient.vetoed is None else spike | gradient.vetoed
         return gradient.but(vetoed=vetoed), {"seen": seen + 1, "recent_norms": ring}
 
@@ -114,7 +112,7 @@ class AdaGC(Clipper):
         self.ratio = checks.number("ratio", ratio, at_least=1)
         self.beta = checks.number("beta", beta, at_least=0, below=1)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, at_least=0)
-        self.max_norm = live.checked("max_norm", max_norm, above=0, infinite=True)
+        self.max_norm = live.limit("max_norm", max_norm)
 
     def initial_state(self) -> dict[str, np.ndarray]:
         return {"updates": np.array(0, np.int64), "usual_norms": np.array(0.0)}

@@ -32,6 +32,11 @@ def checked(name: str, setting: Setting, *, infinite: bool = False, **bounds: fl
         raise ValueError(f"{error}. A variable or a schedule will do too.") from None
 
 
+def limit(name: str, setting: Setting) -> Setting:
+    """A clip limit, of which infinity means none."""
+    return checked(name, setting, above=0, infinite=True)
+
+
 def at(setting: Setting, step: Array | None) -> float | Array:
     """Its value after `step` updates."""
     if not isinstance(setting, LearningRateSchedule):

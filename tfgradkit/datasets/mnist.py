@@ -15,7 +15,11 @@ _MIRRORS = (
     "https://storage.googleapis.com/cvdf-datasets/mnist/",
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
 )
-_FIXED_MIRRORS = ("http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",)
+_FIXED_MIRRORS = (
+    "http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",
+    "https://raw.githubusercontent.com/mingzhang-yin/ARM-gradient/"
+    "bac893cfcec486bbd00b755b12cf8402053b0e84/",
+)
 REMOTES = {
     "idx": [
         Remote(

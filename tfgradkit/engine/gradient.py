@@ -143,6 +143,8 @@ class Gradient:
 
     def settled(self, gate: Array | None = None) -> Gradient:
         """The same gradient with a factor of 1; or zeros, even for NaNs, if `gate` is false."""
+        if gate is None and _is_one(self.factor) and not any(x.is_narrow for x in self.parts):
+            return self
         values, factor = [part.widened() for part in self.parts], self.factor
         if not isinstance(factor, float | np.ndarray):
             # A clipper's factor can be too small for float32, and then takes two steps.

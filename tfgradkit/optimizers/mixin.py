@@ -28,7 +28,6 @@ from tfgradkit.optimizers import (
     hooks,
     live,
     migration,
-    repacking,
     window,
 )
 from tfgradkit.optimizers.choices import Choices
@@ -470,24 +469,7 @@ class GradientMixin(keras.Optimizer):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Assigns a value to each of `variables`, or takes over a stock optimizer's."""
-        variables, stock = self.variables, len(super().variables)
-        if self.built and not self.__stages.weights:  # Keras builds it so for a legacy `.h5` file.
-            weights = weights[:stock]
-        expected, given = ([tuple(np.shape(x)) for x in side] for side in (variables, weights))
-        if not self.built or given != expected[: len(given)]:
-            raise ValueError(
-                f"Expected a built optimizer, and values of the shapes of its {len(expected)} "
-                f"`variables`. Received {len(given)} values, with built={self.built}."
-            )
-        is_stocks = len(given) == stock and not any(map(repacking.is_codes, weights))
-        if is_stocks and (self.__stages.window or self.__stages.packed):
-            archive = migration.of_stock(weights, self, "")
-            return self.__parts.saver.load(archive) if archive else None
-        repacking.check_forms(weights, variables)
-        values = migration.current_values(weights, variables) if given == expected else weights
-        for variable, value in zip(variables, values):
-            variable.assign(value)
-        return None
+        self.__parts.set_values(weights, stock_count=len(super().variables))
 
     def save_own_variables(self, store: Store) -> None:
         self.__parts.saver.archive().write(store)

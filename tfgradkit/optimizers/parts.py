@@ -8,14 +8,14 @@ import numpy as np
 from tfgradkit import _keras
 from tfgradkit._types import Variable
 from tfgradkit.backends import backend
+from tfgradkit.bridge.filling import fill
 from tfgradkit.core.archive import Archive
 from tfgradkit.engine.guard import Observer
-from tfgradkit.optimizers import averaging, live, settings, start
+from tfgradkit.optimizers import averaging, live, migration, repacking, settings, start
 from tfgradkit.optimizers.arguments import Rescaling
 from tfgradkit.optimizers.calls import Counts
 from tfgradkit.optimizers.guard import Guard
 from tfgradkit.optimizers.hooks import Hooks
-from tfgradkit.optimizers.migration import COUNTERS, of_stock
 from tfgradkit.optimizers.origin import Origin
 from tfgradkit.optimizers.saving import Saver
 from tfgradkit.optimizers.stages import Stages
@@ -74,7 +74,7 @@ class Parts:
         start.clear_counts(self._counters())
         if self.stages:
             self._start.restore()
-            start.fill(self.guard.faults, False)
+            fill(self.guard.faults, False)
         self.guard.warned, self.epoch_end = False, None
 
     def variables(self) -> list[keras.Variable]:
@@ -89,7 +89,29 @@ class Parts:
         optimizer = self._optimizer
         if optimizer.built and len(values) == len(optimizer.variables):
             return optimizer.set_weights(values)
-        return of_stock(values, optimizer, name)
+        return migration.of_stock(values, optimizer, name)
+
+    def set_values(self, values: Sequence[np.ndarray], stock_count: int) -> None:
+        """For `set_weights`. A stock optimizer has the first `stock_count` of the variables."""
+        optimizer, stages = self._optimizer, self.stages
+        if stages and not stages.weights:  # Keras builds it so for a legacy `.h5` file.
+            values = values[:stock_count]
+        variables = optimizer.variables
+        expected, given = ([tuple(np.shape(x)) for x in side] for side in (variables, values))
+        if not stages or given != expected[: len(given)]:
+            raise ValueError(
+                f"Expected a built optimizer, and values of the shapes of its {len(expected)} "
+                f"`variables`. Received {len(given)} values, with built={optimizer.built}."
+            )
+        is_stocks = len(given) == stock_count and not any(map(repacking.is_codes, values))
+        if is_stocks and (stages.window or stages.packed):
+            if archive := migration.of_stock(values, optimizer, ""):
+                self.saver.load(archive)
+            return
+        repacking.check_forms(values, variables)
+        values = migration.current_values(values, variables) if given == expected else values
+        for variable, value in zip(variables, values):
+            variable.assign(value)
 
     def add_observer(self, observer: Observer) -> Callable[[], None]:
         self._bind(observer)
@@ -124,4 +146,5 @@ class Parts:
 
     def _counters(self) -> dict[str, keras.Variable]:
         of_keras = [_keras.step_counter(self._optimizer), _keras.rate_variable(self._optimizer)]
-        return {name: x for name, x in zip(COUNTERS, [*of_keras, *self._own]) if x is not None}
+        named = zip(migration.COUNTERS, [*of_keras, *self._own])
+        return {name: x for name, x in named if x is not None}

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfgradkit._types import Array
 from tfgradkit.backends import backend
+from tfgradkit.bridge.filling import fill
 from tfgradkit.core.archive import Archive
 from tfgradkit.core.checks import listed
 from tfgradkit.engine.plan import by_position
@@ -127,7 +128,7 @@ class Saver:
         self.origin.inherit(archive)
         for name, variable in counters.items():
             if name in arrays or name != "learning_rate":
-                _assign(variable, arrays.get(name, 0))
+                fill(variable, arrays.get(name, 0))
 
     def resume(self) -> None:
         """Loads what waited for the build. A checkpoint's misfit stays, and is raised again."""
@@ -145,7 +146,7 @@ class Saver:
         """A rule may make variables in its first step, after their values were loaded."""
         for name, variable in self._stages.made_later().items() if self._stages else ():
             if name in self._awaited:
-                self._replicas.create(functools.partial(_assign, variable, self._awaited.pop(name)))
+                self._replicas.create(functools.partial(fill, variable, self._awaited.pop(name)))
 
     def clear(self) -> None:
         """Drops what was loaded and has not been taken yet."""
@@ -157,7 +158,7 @@ class Saver:
             for name, variable in self._counters().items():
                 now = backend.peek(variable)
                 if np.array_equal(now, np.asarray(self._pending.arrays.get(name, now), now.dtype)):
-                    _assign(variable, self._overwritten.get(name, now))
+                    fill(variable, self._overwritten.get(name, now))
             self._pending = self._overwritten = None
 
     def _decline(self) -> None:
@@ -204,8 +205,8 @@ class Saver:
             )
         for name, variable in (stages.named | _weights(stages)).items():
             if name in arrays:
-                _assign(variable, arrays[name])
-        _assign(self._faults, per_weight("skip_faults"))
+                fill(variable, arrays[name])
+        fill(self._faults, per_weight("skip_faults"))
         self._awaited = {k: np.asarray(x) for k, x in arrays.items() if k.startswith("later_")}
         self.fill_new_variables()
         stages.take_exclusions([not saved[i].get("decays", 1) for i in positions])
@@ -213,12 +214,12 @@ class Saver:
             count = np.asarray(arrays.get("window_count", 0)) / self._replicas.count
             totals = (arrays.get("window_calls", 0), count, 0, per_weight("window_present"))
             for variable, value in zip(window.totals, totals):
-                _assign(variable, value)
+                fill(variable, value)
             for i, (mean, settings) in enumerate(zip(window.means, plan.settings)):
                 scale = settings.gradient_scale if i in plan.index else 1
-                _assign(mean, np.asarray(arrays.get(f"{i}.window", 0)) * scale)
+                fill(mean, np.asarray(arrays.get(f"{i}.window", 0)) * scale)
             for i, rows in window.touched.items():
-                _assign(rows, arrays.get(f"{i}.window_rows", f"{i}.window" in arrays))
+                fill(rows, arrays.get(f"{i}.window_rows", f"{i}.window" in arrays))
 
     def _check_fit(self, stages: Stages, arrays: Mapping[str, Array]) -> None:
         if np.asarray(arrays.get("window_calls", 0)) and not stages.window:
@@ -254,11 +255,6 @@ def _fits(shape: Sequence[int], variable: keras.Variable) -> bool:
 def _weights(stages: Stages) -> dict[str, keras.Variable]:
     """An archive from a checkpoint has those that nothing else there leads to."""
     return {f"{i}.weight": weight.variable for i, weight in enumerate(stages.plan.weights)}
-
-
-def _assign(variable: keras.Variable, value: object) -> None:
-    array = np.asarray(value)
-    backend.assign(variable, array if array.ndim else np.broadcast_to(array, tuple(variable.shape)))
 
 
 def _renamed(arrays: Mapping[str, Array], positions: list[int], stages: Stages) -> dict[str, Array]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import keras
 import numpy as np
-from keras import ops
 
 from tfgradkit import _keras
 from tfgradkit.backends import backend
+from tfgradkit.bridge.filling import fill
 from tfgradkit.optimizers.stages import Stages
 
 # Reading these rules' slots would only slow the build.
@@ -76,8 +76,3 @@ def clear_counts(counters: Counters) -> None:
     """Whether pieces come with their `weight` is part of the traced steps, and stays."""
     for name in ("iterations", "skipped_steps", "skip_status"):
         fill(counters[name], 0)
-
-
-def fill(variable: keras.Variable, value: np.ndarray | float) -> None:
-    value = backend.exactly_as(np.asarray(value).astype(variable.dtype), variable.dtype)
-    backend.assign(variable, ops.broadcast_to(value, variable.shape))
