@@ -86,6 +86,13 @@ def test_the_history_has_each_batchs_own_loss_and_a_nan_points_at_the_input(poli
     assert "The input of example 0" in finding.message
 
 
+def test_the_advice_says_what_the_present_limit_has_done(capsys):
+    model = linear(SGD(0.0, global_clipnorm=2.5), 1)
+    feed(model, np.array([[1, 3, 2, 4.0]]).T, batch_size=1, callbacks=[stats := Callback()])
+    stats.summary()
+    assert "The present clipping touched 2 of 4 updates." in capsys.readouterr().out
+
+
 def test_with_a_stock_optimizer_a_nan_is_no_skip():
     x, y = regression()
     y[9] = np.nan

@@ -11,7 +11,7 @@ from tests.support import ON_JAX, close, mlp, regression, tf
 if ON_JAX:
     pytest.skip("JAX looks its functions up by itself", allow_module_level=True)
 
-from tfgradkit.backends.tensorflow.graphs import Matched
+from tfgradkit.backends.tensorflow.functions import Matched
 
 CALLS = 13  # More than go the ordinary way.
 

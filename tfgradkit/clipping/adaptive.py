@@ -9,7 +9,7 @@ from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient, Part
-from tfgradkit.engine.guard import History, ReadWeight
+from tfgradkit.engine.guard import ReadWeight, State
 from tfgradkit.engine.norms import shrinkage, unit_for
 
 
@@ -48,8 +48,8 @@ class AdaptiveClip(Clipper):
         self.axis = checks.integer("axis", axis, at_least=-32)
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         if weights is None:
             raise ValueError("AdaptiveClip compares gradients with weights, so pass `variables`.")
         # In this unit neither a square nor the factor leaves float32.
@@ -87,13 +87,13 @@ class _ClipByHistory(Clipper):
 
     max_norm: live.Setting | None = None
 
-    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+    def _next_limit(self, norm: Array, state: State) -> tuple[Array, State]:
         """This step's limit, and the state that has seen `norm`. All zeros is a fresh state."""
         raise NotImplementedError
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         norm = gradient.norm()
         limit, state = self._next_limit(norm, state)
         if self.max_norm is not None:
@@ -134,7 +134,7 @@ class AutoClip(_ClipByHistory):
         norms = np.zeros(self.history, np.float32)
         return {"count": np.array(0, np.int64), "norms": norms, "sorted_norms": norms}
 
-    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+    def _next_limit(self, norm: Array, state: State) -> tuple[Array, State]:
         count, ring = state["count"], state["norms"]
         length, most = ring.shape[0], live.LARGEST
         newest = ops.cast(ops.minimum(norm, most), "float32")
@@ -201,7 +201,7 @@ class ZClip(_ClipByHistory):
     def initial_state(self) -> dict[str, np.ndarray]:
         return {name: np.array(0.0) for name in ("count", "mean", "variance")}
 
-    def _next_limit(self, norm: Array, state: History) -> tuple[Array, History]:
+    def _next_limit(self, norm: Array, state: State) -> tuple[Array, State]:
         count, mean, variance = (state[name] for name in ("count", "mean", "variance"))
         warming = count < self.warmup_steps
         deviation = ops.sqrt(variance)

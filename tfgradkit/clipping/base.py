@@ -17,15 +17,15 @@ from tfgradkit.core import checks, live
 from tfgradkit.core.config import constructor_arguments
 from tfgradkit.core.selectors import Match, Selection
 from tfgradkit.engine.gradient import Gradient, Part
-from tfgradkit.engine.guard import History, ReadWeight, keep_if
+from tfgradkit.engine.guard import ReadWeight, State, keep_if
 from tfgradkit.engine.plan import Settings
 
 
-def read_state(variables: dict[str, keras.Variable]) -> History:
+def read_state(variables: dict[str, keras.Variable]) -> State:
     return {name: backend.read(variable) for name, variable in variables.items()}
 
 
-def write_state(variables: dict[str, keras.Variable], state: History) -> None:
+def write_state(variables: dict[str, keras.Variable], state: State) -> None:
     for name, value in state.items():
         backend.assign(variables[name], value)
 
@@ -111,8 +111,8 @@ class Clipper:
         ]
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         """The clipped gradient and the next state. This one calls `clip`; the built-in are pure."""
         gradient = gradient.settled()
         parts = {i: x for i, x in gradient.per_weight().items() if gradient.selects(x.group)}
@@ -204,8 +204,8 @@ class OwnedClipper:
             fill(self.state[name], value)
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         clipper, first = self._clipper, self._clipper._state
         clipper._state = self.state  # A user's `clip` assigns to it.
         try:

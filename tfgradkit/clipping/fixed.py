@@ -9,7 +9,7 @@ from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient, Part
-from tfgradkit.engine.guard import History, ReadWeight
+from tfgradkit.engine.guard import ReadWeight, State
 from tfgradkit.engine.norms import shrinkage
 
 
@@ -50,8 +50,8 @@ class ClipByValue(Clipper):
             raise ValueError("`lower` and `upper` are both 0, which would erase the gradient.")
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         limit = live.at(self.limit, gradient.step)
         bounds = (self.lower, self.upper) if limit is None else (-limit, limit)
         lower, upper = (gradient.plan.split(live.at(bound, gradient.step)) for bound in bounds)
@@ -93,8 +93,8 @@ class ClipByNorm(_ClipByPNorm):
     """
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         limit = gradient.setting(self.max_norm)
         return gradient.scaled(shrinkage(gradient.p_norms(self.p), limit)), state
 
@@ -110,7 +110,7 @@ class ClipByGlobalNorm(_ClipByPNorm):
     """
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         limit = gradient.setting(self.max_norm)
         return gradient.scaled(shrinkage(gradient.norm(self.p), limit)), state

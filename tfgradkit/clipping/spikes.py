@@ -9,7 +9,7 @@ from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
 from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient
-from tfgradkit.engine.guard import History, ReadWeight
+from tfgradkit.engine.guard import ReadWeight, State
 from tfgradkit.engine.norms import shrinkage
 
 _ROUNDING = 1e-5  # Equal norms have no deviation, and yet differ when summed in another order.
@@ -51,8 +51,8 @@ class SkipSpikes(Clipper):
         return {"seen": np.array(0, np.int64), "recent_norms": np.zeros(self.window, np.float32)}
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         seen, ring = state["seen"], state["recent_norms"]
         length = ring.shape[0]
         norm = ops.cast(ops.minimum(gradient.norm(), live.LARGEST), "float32")
@@ -118,8 +118,8 @@ class AdaGC(Clipper):
         return {"updates": np.array(0, np.int64), "usual_norms": np.array(0.0)}
 
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]:
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]:
         usual, warming = state["usual_norms"], state["updates"] < self.warmup_steps
         of_all = shrinkage(gradient.norm(), gradient.setting(self.max_norm))
         own = shrinkage(gradient.norms, self.ratio * usual)

@@ -15,7 +15,7 @@ def mosaic(
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('`plot()` needs matplotlib: pip install "tfgradkit[plot]"') from error
+        raise ImportError("`plot()` needs matplotlib: pip install matplotlib") from error
     figure, panels = pyplot.subplot_mosaic(rows, figsize=size, layout="constrained", **arguments)
     pyplot.close(figure)  # Or a notebook would show it twice.
     for panel in panels.values():

@@ -10,14 +10,14 @@ from tfgradkit._types import Array
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.engine.plan import Plan
 
-type History = dict[str, Array]
+type State = dict[str, Array]  # A clipper's history.
 type ReadWeight = Callable[[int], Array]  # From its position.
 
 
 class Transform(Protocol):
     def transform(
-        self, gradient: Gradient, state: History, weights: ReadWeight | None
-    ) -> tuple[Gradient, History]: ...
+        self, gradient: Gradient, state: State, weights: ReadWeight | None
+    ) -> tuple[Gradient, State]: ...
 
 
 class Decision(NamedTuple):
@@ -60,14 +60,14 @@ class Observer(Protocol):
 def decide(
     gradient: Gradient,
     clippers: Sequence[Transform],
-    histories: Sequence[History],
+    histories: Sequence[State],
     weights: ReadWeight,
     step: Array,
     rate: Array,
-) -> tuple[Decision, list[History]]:
+) -> tuple[Decision, list[State]]:
     """Runs the clippers in turn. A skip enters no history but that of a clipper that can veto."""
     total = ops.sum(gradient.norms) + gradient.number(rate)
-    moved: list[History] = []
+    moved: list[State] = []
     can_veto: list[bool] = []
     clipped, between = gradient.but(step=step), None
     for clipper, history in zip(clippers, histories):
@@ -95,7 +95,7 @@ def unguarded(gradient: Gradient, step: Array, rate: Array) -> Decision:
     return Decision(gradient, None, finite, ~finite, step, rate)
 
 
-def keep_if(condition: Array, new: History, old: History) -> History:
+def keep_if(condition: Array, new: State, old: State) -> State:
     return {name: ops.where(condition, new[name], old[name]) for name in old}
 
 

@@ -118,7 +118,7 @@ class Parts:
         self.observers.append(observer)
         return lambda: self.observers.remove(observer)
 
-    def settings(self) -> settings.Settings:
+    def settings(self) -> settings.Values:
         """What a step that is traced now would hold."""
         optimizer, rate = self._optimizer, _keras.rate_source(self._optimizer)
         schedules = [rate] if _keras.rate_variable(optimizer) is None else []

@@ -36,9 +36,8 @@ class Saver:
         self.origin, self._counters, self._replicas = source, counters, replicas
         self._stages: Stages | None = None
         self._pending: Archive | None = None  # Read before the build.
-        self._overwritten: dict[str, np.ndarray] | None = (
-            None  # The counters, if it may be dropped.
-        )
+        # The counters as they were, if what is pending may yet be dropped.
+        self._overwritten: dict[str, np.ndarray] | None = None
         self._awaited: dict[str, np.ndarray] = {}  # For variables that the rule has yet to make.
         self.if_not_taken: Callable[[], None] | None = None  # Undoes a loss scaler's loading.
 

@@ -15,14 +15,14 @@ from tfgradkit.backends import backend
 from tfgradkit.core import checks
 from tfgradkit.core.config import parameters_of
 
-Settings = list[object]
+Values = list[object]
 
 _LABELS = ("name", "module", "registered_name", "shared_object_id")
 
 
-def of(*owners: object) -> Settings:
+def of(*owners: object) -> Values:
     """The attributes that are named as a constructor's arguments."""
-    found: Settings = []
+    found: Values = []
     for owner in owners:
         kind: type = type(owner)
         found += map(getattr(owner, "__dict__", {}).get, _arguments(kind))
@@ -36,7 +36,7 @@ def _arguments(kind: type) -> list[str]:
     return sorted(names.difference(_LABELS))
 
 
-def same(old: Settings, new: Settings) -> bool:
+def same(old: Values, new: Values) -> bool:
     def equal(first: object, second: object) -> bool:
         both_numbers = isinstance(first, numbers.Number) and isinstance(second, numbers.Number)
         return first is second or (both_numbers and first == second)

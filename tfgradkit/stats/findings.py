@@ -123,9 +123,8 @@ def _of_flags(reports: list[LayerReport]) -> Iterator[Finding]:
         if flagged := sorted(flagged, key=lambda row: (sign * np.nan_to_num(row.norm), row.name)):
             worst = flagged[0]
             norm = f", with a norm of {worst.norm:.2g}" if worst.norm > 0 else ""
-            others = f" So is that of {_count(len(flagged) - 1, 'other layer')}." * (
-                len(flagged) > 1
-            )
+            more = len(flagged) - 1
+            others = f" So is that of {_count(more, 'other layer')}." if more else ""
             message = f"The gradient of {worst.name!r} {seen}{norm}.{others} {remedy}"
             yield Finding(kind, worst.name, message)
 
@@ -218,7 +217,7 @@ def _spike(history: History, rate_is_high: bool) -> Iterator[Finding]:
     look = (
         "`gk.example_norms` finds such examples"
         if history.spikes.first_fault
-        else ("`worst_batch()` gives the batch, and `gk.example_norms` the example")
+        else "`worst_batch()` gives the batch, and `gk.example_norms` the example"
     )
     sentences = [
         f"At {_where(spike)} the norm was {spike.norm:.3g}, {ratio} times the recent "
@@ -247,7 +246,10 @@ def _limit_advice(history: History) -> str:
         touched = (
             f"the spikes and {_count(others, 'other update')}" if others else "only the spikes"
         )
-    return f"`ClipByGlobalNorm({limit:g})` would have touched {touched}."
+    proposal = f"`ClipByGlobalNorm({limit:g})` would have touched {touched}."
+    if clipped := int(columns["clipped"][columns["applied"]].sum()):
+        return f"The present clipping touched {clipped:,} of {len(norms):,} updates. {proposal}"
+    return proposal
 
 
 def _rounded_up(value: float, ceiling: float) -> float:

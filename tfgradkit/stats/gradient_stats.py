@@ -26,7 +26,7 @@ def checked_decay(decay: float | None) -> float | None:
     return None if decay is None else checks.number("decay", decay, at_least=0, below=1)
 
 
-class _Feed:
+class _Source:
     """The observer for one source of gradients."""
 
     wants_pieces = False
@@ -80,8 +80,8 @@ class GradientStats(backend.Checkpointed):
         self.elementwise = checks.flag("elementwise", elementwise)
         self._groups: list[Moments] = []  # One for each set of weights.
         self._restored: list[Moments] = []  # Those of them that no source has claimed yet.
-        self._feeds: dict[keras.Optimizer, _Feed] = {}
-        self._probe: taps.Probe | None = None
+        self._sources: dict[keras.Optimizer, _Source] = {}
+        self._feeder: taps.Feeder | None = None
         self._unshaped: list[int] = []
 
     @backend.unconverted
@@ -96,38 +96,38 @@ class GradientStats(backend.Checkpointed):
                 "share of the gradient. `attach` the statistics to a `gk` optimizer instead."
             )
         grads, variables = list(grads), None if variables is None else list(variables)
-        if self._probe is None:
+        if self._feeder is None:
             weights = (
                 gradients.describe_gradients(grads)
                 if variables is None
                 else gradients.describe(variables)
             )
-            self._probe = taps.Probe(weights, _Feed(self._moments_for))
+            self._feeder = taps.Feeder(weights, _Source(self._moments_for))
             self._unshaped = [i for i, g in enumerate(grads) if g is None and variables is None]
         if late := [i for i in self._unshaped if i < len(grads) and grads[i] is not None]:
             raise ValueError(
                 f"The gradients at {late} were `None` in the first call, which left their shapes "
                 "unknown. Pass `variables` from the first call on."
             )
-        named = any(weight.variable is not None for weight in self._probe.plan.weights)
-        self._probe(grads, variables if named else None)
+        named = any(weight.variable is not None for weight in self._feeder.plan.weights)
+        self._feeder(grads, variables if named else None)
 
     @backend.unconverted
     def attach(self, optimizer: keras.Optimizer) -> GradientStats:
         """Watches each update's whole, unclipped gradient. Call it before tracing the step."""
         for inner in taps.innermost(optimizer):
-            if inner not in self._feeds:
-                feed = _Feed(self._moments_for)
-                feed.undo = taps.tap(inner, feed)
-                self._feeds[inner] = feed
+            if inner not in self._sources:
+                source = _Source(self._moments_for)
+                source.undo = taps.tap(inner, source)
+                self._sources[inner] = source
         if backend.threads_state and type(optimizer) is keras.optimizers.LossScaleOptimizer:
             backend.on_stock_scaler(optimizer, lambda *_: None)  # It is idle without a tap.
         return self
 
     def detach(self) -> None:
         """Stops watching every optimizer. The statistics so far stay."""
-        while self._feeds:
-            self._feeds.popitem()[1].stop()
+        while self._sources:
+            self._sources.popitem()[1].stop()
 
     def reset(self) -> None:
         """Starts afresh."""
@@ -198,7 +198,7 @@ class GradientStats(backend.Checkpointed):
             new.from_arrays(old.to_arrays(), old.plan.order)
             self._restored = [group for group in self._restored if group is not old]
             self._groups[self._groups.index(old)] = new
-            self._probe = None if self._probe and self._probe.plan is old.plan else self._probe
+            self._feeder = None if self._feeder and self._feeder.plan is old.plan else self._feeder
         else:
             self._groups.append(new)
         return new

@@ -37,9 +37,8 @@ class History:
         self.dead_shares = np.full(len(self.layers.names), np.nan)
         self.movements: list[tuple[int, float, float]] = []  # Step, median and largest ratio.
         self._numbers = array.array("d")
-        self._heat: list[
-            tuple[int, np.ndarray]
-        ] = []  # A first step, and each layer's largest norm.
+        # For each column: its first step, and each layer's largest norm.
+        self._heat: list[tuple[int, np.ndarray]] = []
         self._updates_per_column = 1
 
     def add(self, event: Event, calls: Sequence[Call]) -> np.ndarray:

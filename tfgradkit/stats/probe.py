@@ -19,7 +19,7 @@ from tfgradkit.bridge import gradients, slices, snapshots
 from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.engine.gradient import Gradient
 from tfgradkit.stats.moments import Moments
-from tfgradkit.training import batches, loss_weight, slicing
+from tfgradkit.training import batches, loss_terms, slicing
 from tfgradkit.training.train_step import TrainStep
 
 _OTHER_DRAWS = 7919  # Added to each seed, so that the probe does not share the update's noise.
@@ -123,8 +123,8 @@ class Probe:
         model, (x, y, sample_weight) = self._model, data
 
         def loss() -> tuple[Array, None]:
-            terms, total = loss_weight.losses(model, x, y, _keras.forward(model, x), sample_weight)
-            if loss_weight.is_sum(terms):  # It grows with the batch.
+            terms, total = loss_terms.losses(model, x, y, _keras.forward(model, x), sample_weight)
+            if loss_terms.is_sum(terms):  # It grows with the batch.
                 times = update_rows / (self._calls_averaged() * slices.length(data))
                 summed = sum(term.value * term.loss_weight for term in terms)
                 total += summed * ops.cast(times - 1, total.dtype)

@@ -88,9 +88,8 @@ class Spikes:
         if len(self._norms) == _FEWEST_NORMS - 1:
             (largest, own, call), self._early = self._early, None
             others = sorted([*self._norms, event.norm])[:-1]
-            if (median := statistics.median(others)) > 0 and largest.norm > SPIKE_RATIO * others[
-                -1
-            ]:
+            median = statistics.median(others)
+            if median > 0 and largest.norm > SPIKE_RATIO * others[-1]:
                 self._add_spike(largest, own, recent, call, largest.norm / median)
                 self.found.sort(key=lambda spike: spike.step)
 

@@ -24,7 +24,7 @@ def innermost(optimizer: keras.Optimizer) -> list[keras.optimizers.Optimizer]:
     return rules(optimizer)
 
 
-class Probe:
+class Feeder:
     """Shows `observer` lists of gradients as a `gk` optimizer would."""
 
     def __init__(self, weights: Sequence[Weight], observer: Observer) -> None:
@@ -48,31 +48,31 @@ class _StockTap:
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self._optimizer = optimizer
-        self._probes: dict[Observer, Probe | None] = {}
+        self._feeders: dict[Observer, Feeder | None] = {}
         self._undo = _keras.tap_stock_optimizer(
             optimizer, self._bind, self._observe, **{_TAP: self}
         )
 
     def add(self, observer: Observer) -> Callable[[], None]:
         def remove() -> None:
-            del self._probes[observer]
-            if not self._probes:
+            del self._feeders[observer]
+            if not self._feeders:
                 self._undo()
 
-        self._probes[observer] = None
+        self._feeders[observer] = None
         if self._optimizer.built:
             self._bind()
         return remove
 
     def _bind(self) -> None:
-        for observer, probe in self._probes.items():
-            self._probes[observer] = probe or Probe(
+        for observer, feeder in self._feeders.items():
+            self._feeders[observer] = feeder or Feeder(
                 gradients.describe(_keras.weights_of(self._optimizer)), observer
             )
 
     def _observe(self, grads: Sequence[Grad], variables: Sequence[Variable]) -> None:
-        for probe in filter(None, self._probes.values()):
-            probe(grads, variables, self._optimizer.iterations, self._optimizer.learning_rate)
+        for feeder in filter(None, self._feeders.values()):
+            feeder(grads, variables, self._optimizer.iterations, self._optimizer.learning_rate)
 
 
 def tap(optimizer: keras.optimizers.Optimizer, observer: Observer) -> Callable[[], None]:

@@ -110,7 +110,7 @@ class GuardedFunction:
             self._model, step, self.family.make, self._extras, bool(self._around)
         )
         self._seed_offset: int | None = None
-        self._traced_with: settings.Settings | None = None
+        self._traced_with: settings.Values | None = None
         self._has_traced = self._just_traced = False
 
     def _step(self, data: Nest) -> Logs:
@@ -161,7 +161,7 @@ class GuardedFunction:
         family.trials_left = 0 if is_settled else family.trials_left - 1
         return itertools.chain([batch], iterator)
 
-    def _settings(self) -> settings.Settings:
+    def _settings(self) -> settings.Values:
         step, twins = self.family.step, self.family.twins.values()
         own = [step.rewound] if isinstance(step, TrainStep) else []
         return [*own, *(x for twin in twins for x in parts_of(twin).settings())]

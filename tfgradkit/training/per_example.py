@@ -12,7 +12,7 @@ from tfgradkit import _keras
 from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
 from tfgradkit.bridge import slices
-from tfgradkit.training import batches, loss_weight
+from tfgradkit.training import batches, loss_terms
 
 _MOST_VALUES = 2**25  # In the gradients of one default batch.
 
@@ -84,7 +84,7 @@ def _squared_norm_for(model: keras.Model) -> Callable[[Nest], Array]:
                 return _keras.total_loss(model, x, y, y_pred, sample_weight, training=False), None
 
         grads = [grad for grad in backend.gradient(loss, weights)[0] if grad is not None]
-        return sum(map(backend.per_example.squared_norm, grads), loss_weight.as_wide(0))
+        return sum(map(backend.per_example.squared_norm, grads), loss_terms.as_wide(0))
 
     return squared_norm
 

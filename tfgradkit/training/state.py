@@ -54,7 +54,7 @@ def begun(*owners: Owner) -> Iterator[tuple[StateGuard, list[keras.Optimizer]]]:
 
 
 @contextlib.contextmanager
-def joined(model: keras.Model) -> Iterator[StateGuard]:
+def for_step(model: keras.Model) -> Iterator[StateGuard]:
     """For a model's own train step: the guard that `fit` has put around it, or else a new one."""
     if guard := _active.get():
         yield guard

@@ -11,7 +11,7 @@ from tfgradkit._types import Array, Nest
 from tfgradkit.backends import backend
 from tfgradkit.bridge import slices
 from tfgradkit.bridge.snapshots import Snapshot
-from tfgradkit.training.loss_weight import as_wide
+from tfgradkit.training.loss_terms import as_wide
 
 
 class Tallies:
@@ -22,11 +22,11 @@ class Tallies:
         self._of_outputs = Snapshot(x for each in self._trackers[1:] for x in each.variables)
         self._all = Snapshot(model.metrics_variables)
 
-    def record(self, losses: Array, weight: Array, first: Array) -> Array:
-        """Takes each loss times `weight`. Returns whether they are finite on every replica."""
+    def record(self, losses: Array, count: Array, first: Array) -> Array:
+        """Takes each loss times `count`. Returns whether they are finite on every replica."""
         rows = as_wide(slices.length(first, allow_empty=True))
-        totals = backend.sum_over_replicas(ops.concatenate([ops.stack([weight, rows]), losses]))
-        weight, all_rows, *sums = ops.unstack(totals)
+        totals = backend.sum_over_replicas(ops.concatenate([ops.stack([count, rows]), losses]))
+        count, all_rows, *sums = ops.unstack(totals)
         finite = ops.all(ops.isfinite(totals))
         self._all.restore(~finite)
         self._of_outputs.restore()  # Keras has counted each slice's.
@@ -40,9 +40,9 @@ class Tallies:
         for tracker, loss in zip(self._trackers, sums):
             # Keras weights an output's loss by the batch size only where a trace knows it.
             is_total = tracker is self._trackers[0]
-            count = all_rows / backend.replica_count() if is_total else first.shape[0] or 1
-            mean = ops.where(finite, ops.divide_no_nan(loss, weight), 0)
-            tracker.update_state(mean, sample_weight=as_wide(finite) * count)
+            size = all_rows / backend.replica_count() if is_total else first.shape[0] or 1
+            mean = ops.where(finite, ops.divide_no_nan(loss, count), 0)
+            tracker.update_state(mean, sample_weight=as_wide(finite) * size)
         return finite
 
 

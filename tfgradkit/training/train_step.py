@@ -14,17 +14,17 @@ from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core.checks import listed
 from tfgradkit.optimizers import calls
 from tfgradkit.optimizers.loss_scale import require_twin
-from tfgradkit.training import batches, loss_weight, state, trial
-from tfgradkit.training.loss_weight import as_wide
+from tfgradkit.training import batches, loss_terms, state, trial
+from tfgradkit.training.loss_terms import as_wide
 from tfgradkit.training.tallies import Tallies
 
 
 class Sums(NamedTuple):
-    """What the slices add up. `losses` are the total and each output's, times `weight`."""
+    """What the slices add up. `losses` are the total and each output's, times `count`."""
 
     grads: list[Grad]
     losses: Array
-    weight: Array
+    count: Array
 
 
 def rule_of(model: keras.Model) -> keras.Optimizer:
@@ -83,12 +83,12 @@ class TrainStep:
         if not model.trainable_weights:
             raise ValueError("The model has no trainable weights. Unfreeze some, then `compile`.")
         first = next(x for x in backend.nest.flatten(batch[0]) if x is not None)
-        with state.joined(model) as guard:
+        with state.for_step(model) as guard:
             tallies = Tallies(model)
             sums = self._over_slices(batch, first)
-            with calls.carrying(rule, count=sums.weight):
+            with calls.carrying(rule, count=sums.count):
                 model.optimizer.apply_gradients(zip(sums.grads, model.trainable_weights))
-            guard.settle(rejected=~tallies.record(sums.losses, sums.weight, first))
+            guard.settle(rejected=~tallies.record(sums.losses, sums.count, first))
         return model.get_metrics_result()
 
     def _over_slices(self, batch: Nest, first: Array) -> Sums:
@@ -101,13 +101,13 @@ class TrainStep:
         def weighted_slice(data: Nest, own_rows: int | Array) -> Sums:
             start.restore()
             sums = self._slice(data, own_rows, rows)
-            times_weight = functools.partial(_times, sums.weight)
-            return sums._replace(grads=slices.map_numbers(times_weight, sums.grads))
+            times_count = functools.partial(_times, sums.count)
+            return sums._replace(grads=slices.map_numbers(times_count, sums.grads))
 
         with snapshots.unaggregated([*snapshots.variables_of(model), *model.metrics_variables]):
             shards = backend.slices.batch_shards()
             sums = slices.scan(weighted_slice, batch, rows, size * shards, shards=shards)
-        share = ops.divide_no_nan(ops.ones_like(sums.weight), sums.weight)
+        share = ops.divide_no_nan(ops.ones_like(sums.count), sums.count)
         return sums._replace(
             grads=slices.map_numbers(lambda g: slices.weighted(g, share), sums.grads)
         )
@@ -117,40 +117,40 @@ class TrainStep:
 
         def loss() -> tuple[Array, Nest]:
             y_pred = _keras.forward(model, x)
-            terms, total = loss_weight.losses(model, x, y, y_pred, sample_weight)
+            terms, total = loss_terms.losses(model, x, y, y_pred, sample_weight)
             added_losses = len(_keras.added_losses(model))
-            if self.splits() and (reason := loss_weight.objection(model, terms, added_losses)):
+            if self.splits() and (reason := loss_terms.objection(model, terms, added_losses)):
                 raise _refusal(reason)
-            objective, losses, weight = self._as_mean(total, terms, rows, batch_rows)
-            return model.optimizer.scale_loss(objective), (y_pred, losses, weight)
+            objective, losses, count = self._as_mean(total, terms, rows, batch_rows)
+            return model.optimizer.scale_loss(objective), (y_pred, losses, count)
 
-        grads, (y_pred, losses, weight) = backend.gradient(loss, model.trainable_weights)
+        grads, (y_pred, losses, count) = backend.gradient(loss, model.trainable_weights)
         model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
-        return Sums(grads, _times(weight, as_wide(losses)), weight)
+        return Sums(grads, _times(count, as_wide(losses)), count)
 
     def _as_mean(
         self,
         total: Array,
-        terms: list[loss_weight.Term],
+        terms: list[loss_terms.Term],
         rows: int | Array,
         batch_rows: int | Array,
     ) -> tuple[Array, Array, Array]:
-        """What to differentiate, what to report, and the weight by which both are averaged."""
+        """What to differentiate, what to report, and the count by which both are averaged."""
         replicas = backend.replica_count()
-        if not loss_weight.is_sum(terms):
+        if not loss_terms.is_sum(terms):
             # Keras has divided each mean by the number of replicas.
             losses = [ops.mean(x) * replicas for x in (total, *(term.value for term in terms))]
-            return total * replicas, ops.stack(losses), loss_weight.weight(terms, rows)
+            return total * replicas, ops.stack(losses), loss_terms.count(terms, rows)
         # A sum over n equal pieces is the mean of n times each. Regularizers count once.
-        weight = ops.maximum(as_wide(rows), 1) / ops.maximum(as_wide(batch_rows), 1)
-        pieces = ops.cast(replicas / weight, total.dtype)
+        count = ops.maximum(as_wide(rows), 1) / ops.maximum(as_wide(batch_rows), 1)
+        pieces = ops.cast(replicas / count, total.dtype)
         summed = sum(term.value * term.loss_weight for term in terms)
         reported = summed * pieces + (total - summed) * replicas
         window = rule_of(self._model).gradient_accumulation_steps or 1
         losses = [reported, *(term.value * pieces for term in terms)]
-        return reported + summed * pieces * (window - 1), ops.stack(losses), weight
+        return reported + summed * pieces * (window - 1), ops.stack(losses), count
 
 
-def _times(weight: Array, value: Array) -> Array:
+def _times(count: Array, value: Array) -> Array:
     """A slice that is all padding adds nothing, even if it gave NaN."""
-    return ops.where(weight != 0, slices.weighted(value, weight), 0)
+    return ops.where(count != 0, slices.weighted(value, count), 0)

@@ -15,7 +15,7 @@ from tfgradkit.bridge import slices, snapshots
 from tfgradkit.bridge.snapshots import Snapshot
 from tfgradkit.core.checks import listed
 from tfgradkit.core.weights import path_of
-from tfgradkit.training import loss_weight
+from tfgradkit.training import loss_terms
 
 _EXAMPLES = 8
 
@@ -61,10 +61,10 @@ class _Trial:
     def _forward(self, rows: np.ndarray, training: bool) -> tuple[list, list[Array]]:
         """The compiled losses and the added ones."""
 
-        def forward() -> tuple[list[loss_weight.Term], list[Array]]:
+        def forward() -> tuple[list[loss_terms.Term], list[Array]]:
             x, y, sample_weight = slices.take(self._batch, rows)
             y_pred = _keras.forward(self._model, x, training)
-            terms, _ = loss_weight.losses(self._model, x, y, y_pred, sample_weight)
+            terms, _ = loss_terms.losses(self._model, x, y, y_pred, sample_weight)
             return terms, _keras.added_losses(self._model)
 
         return backend.eagerly(forward)
@@ -74,7 +74,7 @@ class _Trial:
         terms, added = self._forward(self._rows, False)
         added_in_training = self._forward(self._rows, True)[1]
         self.start.restore()
-        if objection := loss_weight.objection(self._model, terms, len(added_in_training)):
+        if objection := loss_terms.objection(self._model, terms, len(added_in_training)):
             return objection
         names = [f"the loss {term.name!r}" for term in terms]
         faulty = self._not_additive(functools.partial(self._sums, False))
@@ -92,7 +92,7 @@ class _Trial:
     def _sums(self, training: bool, rows: np.ndarray) -> np.ndarray:
         """Each loss, times what it has divided by."""
         terms, added = self._forward(rows, training)
-        count = float(loss_weight.weight(terms, len(rows)))
+        count = float(loss_terms.count(terms, len(rows)))
         sums = [float(x.value) * (1 if x.divisor is None else count) for x in terms]
         return np.array(sums + [float(ops.sum(x)) * len(rows) for x in added])
 

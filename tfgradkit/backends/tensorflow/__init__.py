@@ -19,6 +19,7 @@ from tfgradkit.backends.tensorflow.fitting import (
     strategy_scope,
     train_function,
 )
+from tfgradkit.backends.tensorflow.functions import Quick
 from tfgradkit.backends.tensorflow.gradients import (
     as_gradient,
     as_sparse,
@@ -33,7 +34,6 @@ from tfgradkit.backends.tensorflow.gradients import (
 )
 from tfgradkit.backends.tensorflow.graphs import (
     Host,
-    Quick,
     StepError,
     eagerly,
     in_turn,

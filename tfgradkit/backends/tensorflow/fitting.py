@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfgradkit import _keras
 from tfgradkit._keras import Hook, Logs
 from tfgradkit._types import Grad, Nest, Variable
-from tfgradkit.backends.tensorflow.graphs import Matched
+from tfgradkit.backends.tensorflow.functions import Matched
 
 END_OF_DATA = (StopIteration, tf.errors.OutOfRangeError)
 

@@ -1,4 +1,4 @@
-"""What a compiled model's loss divides by, which is the weight of a piece of a batch."""
+"""A compiled model's losses, and what they divide by, which is a piece's count."""
 
 import dataclasses
 import functools
@@ -96,7 +96,7 @@ def is_sum(terms: list[Term]) -> bool:
 
 
 def objection(model: keras.Model, terms: list[Term], added_losses: int) -> str | None:
-    """Why no single weight makes pieces add up to the whole batch, if that is so."""
+    """Why no single count makes pieces add up to the whole batch, if that is so."""
     if type(model).compute_loss is not keras.Model.compute_loss:
         return "it has a `compute_loss` of its own, whose divisor is unknown"
     if reasons := [term.objection for term in terms if term.objection]:
@@ -114,8 +114,8 @@ def objection(model: keras.Model, terms: list[Term], added_losses: int) -> str |
     return None
 
 
-def weight(terms: list[Term], rows: int | Array) -> Array:
-    """The weight of a slice of `rows` examples, if its losses are means."""
+def count(terms: list[Term], rows: int | Array) -> Array:
+    """The count of a slice of `rows` examples, if its losses are means."""
     if terms and terms[0].divisor is not None and (len(terms) == 1 or terms[0].depends_on):
         return terms[0].divisor
     return as_wide(rows)
