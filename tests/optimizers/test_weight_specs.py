@@ -44,6 +44,26 @@ def test_a_weight_assigned_from_outside_wins_over_its_copy():
     close(weight, [3.75, 0.5])
 
 
+@tensorflow_only
+@pytest.mark.parametrize("mode", ["eager", "function", "replicas"])
+def test_a_large_weight_keeps_its_copy_but_for_the_entries_assigned(mode):
+    """A large one is first checked as a whole."""
+    strategy = mirrored() if mode == "replicas" else tf.distribute.get_strategy()
+    with strategy.scope():
+        weight, optimizer = keras.Variable("ones", [20_000], "bfloat16"), SGD(2.0**-10)
+        optimizer.build([weight])
+    share = tf.fill([20_000], 1 / strategy.num_replicas_in_sync)
+
+    def step():
+        strategy.run(lambda: optimizer.apply([share], [weight]))
+
+    step = step if mode == "eager" else tf.function(step)
+    step()  # A quarter of the gap below 1.
+    weight.assign(np.r_[0.25, np.ones(19_999)].astype("float32"))
+    step(), step()
+    close(weight.numpy()[[0, -1]], [0.25 - 2 * 2.0**-10, 1 - 2.0**-8], 0)
+
+
 def test_without_a_master_copy_small_steps_are_lost():
     bare, kept = (keras.Variable(1.0, dtype="float16") for _ in range(2))
     repeat(10, SGD(1e-4, weight_specs=[Spec(bare, master_copy=False)]), [1.0, 1.0], [bare, kept])

@@ -12,6 +12,8 @@ from tfgradkit.backends import backend
 from tfgradkit.core.weights import Weight
 from tfgradkit.engine import packing
 from tfgradkit.engine.gradient import Rows
+from tfgradkit.engine.norms import Arithmetic
+from tfgradkit.engine.plan import LARGEST_STACKED
 
 _LARGEST_FLOAT16 = float(np.finfo("float16").max)
 
@@ -43,8 +45,7 @@ class Precise:
         if self.master is None:
             return value
         # A value that is not the master's rounding was assigned from outside, and wins.
-        is_its_rounding = backend.same_bits(backend.exactly_as(master, own.dtype), own)
-        return ops.where(is_its_rounding, master, value)
+        return ops.where(_is_rounding(own, master), master, value)
 
     def encode(self, value: Array) -> list[Array]:
         if not self.weight.is_16_bit:
@@ -65,12 +66,25 @@ class Precise:
             return self.variable
         return backend.Cell(backend.as_real(self.read()), None, self.weight)
 
-    def open(self) -> Variable:
+    def open(self, arithmetic: Arithmetic) -> Variable:
         """Brings `target` up to date, and returns it. Call `close` after changing it."""
-        if self.master is not None:
+
+        def refresh() -> None:
             backend.assign(self.master, self.read())
+
+        if self.master is None:
+            return _keras.backing(self.target)
+        if arithmetic.branches_on_gradients and self.weight.size > LARGEST_STACKED:
+            is_current = ops.all(_is_rounding(*map(backend.read, self.variables)))
+            backend.when(is_current, refresh, holds=False)
+        else:
+            refresh()
         return _keras.backing(self.target)
 
     def close(self) -> None:
         if self.master is not None:
             backend.assign(self.variable, self._in_range(backend.read(self.master)))
+
+
+def _is_rounding(rounded: Array, master: Array) -> Array:
+    return backend.same_bits(backend.exactly_as(master, rounded.dtype), rounded)

@@ -103,7 +103,7 @@ class Rule:
             )
             whole = rows is None and present is None and touched is None
             if whole and weight.target is not None and (fuses or gate is None):
-                target = weight.open()
+                target = weight.open(self._plan.arithmetic)
                 self._decay(position, target, rates)
                 if fuses:
                     fused(scale, grad.dtype)(target, slots, grad)
@@ -163,7 +163,8 @@ class Rule:
             gradient, grads, to_undo = _known_now(decision), {}, []
             for position, part in self._moving(gradient, None).items():
                 weight, slots = self._weights[position], self._slots[position]
-                grads[position], target = as_native(part.dense(), weight.weight), weight.open()
+                grads[position] = as_native(part.dense(), weight.weight)
+                target = weight.open(self._plan.arithmetic)
                 gates = _gates(weight, slots, *_limits(gradient, position, part))
                 pairs = zip([target, *slots.values()], gates)
                 to_undo += [(x, backend.read(x), gate) for x, gate in pairs if gate is not None]
