@@ -37,7 +37,7 @@ def one_step(name, package):
         made[0](), made[0]()
 
     peak = peak_megabytes(start)
-    return first[0], race({"step": made[0]})["step"], peak
+    return first[0], float(np.median(race({"step": made[0]})["step"])), peak
 
 
 def first_calls(sets=(*TUNED, "DenseNet121", "250 shapes", "narrow × 10")):
@@ -97,7 +97,6 @@ def churn_table():
 
 
 def import_time():
-
     runs = [
         float(subprocess.check_output([sys.executable, "-c", IMPORT], stderr=subprocess.DEVNULL))
         for _ in range(3)

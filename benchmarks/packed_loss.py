@@ -25,8 +25,8 @@ class NarrowWeights(keras.DTypePolicy):
 
 FORMS = {
     "float32": ("float32", {}),
+    "float32, nudged": ("float32", {}),
     "8-bit slots": ("float32", {"slot_dtype": "int8"}),
-    "bfloat16": (NarrowWeights("bfloat16"), {}),
     "bfloat16, both forms": (NarrowWeights("bfloat16"), BOTH_FORMS),
 }
 
@@ -67,6 +67,8 @@ def final_loss(network, form, seed):
     keras.utils.set_random_seed(seed)
     # Every form can hold these exactly, so all start from one point.
     first = [x.astype("bfloat16").astype("float32") for x in network("sgd")[0].get_weights()]
+    if "nudged" in form:  # How far chance alone moves the result.
+        first = [x * (1 + 2.0**-16 * np.random.uniform(-1, 1, x.shape)) for x in first]
     keras.config.set_dtype_policy(dtype)
     rate = keras.optimizers.schedules.CosineDecay(3e-3, 1)
     model, data, batch, epochs = network(gk.optimizers.AdamW(rate, **arguments))

@@ -37,6 +37,11 @@ def with_statistics(sets=(*TUNED, "ResNet50", "MobileNetV3")):
     )
 
 
+def _against_stock(shapes, rule, **arguments):
+    steps = (step(shapes, clipped(x, rule, **arguments)) for x in (gk, keras))
+    return against(race(dict(zip(("gk", "stock"), steps))), "stock")
+
+
 def without_statistics(sets=TUNED):
     rows = []
     for name in sets:
@@ -55,11 +60,22 @@ def without_statistics(sets=TUNED):
                 name,
                 times["gk"],
                 *(against(times, peer) for peer in ("xla", "plain", "torch", "optax")),
+                _against_stock(shapes, "AdamW"),
+                _against_stock(shapes, "SGD", momentum=0.9),
             ]
         )
     show(
         "Global clip and Adam alone",
-        ["weights", "ms", "stock, XLA", "stock", "PyTorch", "Optax"],
+        [
+            "weights",
+            "ms",
+            "stock, XLA",
+            "stock",
+            "PyTorch",
+            "Optax",
+            "stock, AdamW",
+            "stock, momentum",
+        ],
         rows,
     )
 
