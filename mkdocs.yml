@@ -1,19 +1,27 @@
 site_name: tfgradkit
 theme: readthedocs
+validation:
+  anchors: warn
 nav:
-  - index.md
-  - optimizers.md
-  - saving.md
-  - memory.md
-  - clippers.md
-  - schedules.md
-  - statistics.md
-  - diagnosis.md
-  - jax.md
-  - datasets.md
-  - speed.md
-  - switching.md
-  - reference.md
+  - Guides:
+      - index.md
+      - spikes.md
+      - tuning.md
+      - fine-tuning.md
+      - memory.md
+      - devices.md
+      - extending.md
+      - switching.md
+  - Reference:
+      - optimizers.md
+      - clippers.md
+      - schedules.md
+      - statistics.md
+      - saving.md
+      - jax.md
+      - datasets.md
+      - speed.md
+      - reference.md
 plugins:
   - search
   - mkdocstrings:

@@ -17,6 +17,7 @@ _ON_TENSORFLOW = {
     "test_a_nan_leaves_the_model_that_training_without_its_batch_gives": 2,
     "test_a_plain_twin_moves_weights_as_its_original": 5,
     "test_a_planted_fault_is_named": 2,
+    "test_a_run_with_adapters_resumes_as_if_uncut": 0,
     "test_a_second_stage_trains_at_its_own_rate": 2,
     "test_a_spike_in_shuffled_data_is_traced_to_its_example": 3,
     "test_a_split_run_equals_stock_keras_on_the_whole_batch": 11,

@@ -3,12 +3,13 @@
 import ast
 import re
 
+import keras
 import numpy as np
 import pytest
 import scipy.io
 
 import tfgradkit as gk
-from examples import corrupted_batches, iwae, quickstart, sick_networks, snr, transformer
+from examples import corrupted_batches, fine_tune, iwae, quickstart, sick_networks, snr, transformer
 from scripts import plot_schedules, write_stubs
 from tests.datasets.fixtures import write_idx
 from tests.support import ROOT, close, output_of, start_python
@@ -85,6 +86,22 @@ def test_replicas_and_resume(tmp_path):
     resumed, whole = (output_of(process).splitlines() for process in (run("cut"), uncut))
     assert resumed[:-1] == ["epoch 2: 14 updates"]
     close(*(float(lines[-1].split()[-1]) for lines in (resumed, whole)))
+
+
+def test_a_run_with_adapters_resumes_as_if_uncut(tmp_path):
+    x, y = np.random.rand(64, 8), np.random.rand(64, 4)
+
+    def trained(file, epochs):
+        keras.utils.set_random_seed(0)
+        block = keras.layers.Dense(4, lora_rank=2, name="block")
+        model = keras.Sequential([keras.Input([8]), block, keras.layers.Dropout(0.2)])
+        model.compile(fine_tune.optimizer_for([block], 10), "mse")
+        fine_tune.train(model, x, y, tmp_path / f"{file}.weights.h5", epochs, [])
+        return block.lora_kernel_b.numpy()
+
+    early, resumed, uncut = trained("cut", 1), trained("cut", 2), trained("uncut", 2)
+    np.testing.assert_array_equal(resumed, uncut)
+    assert not np.allclose(early, uncut)
 
 
 def test_iwae_resumes_and_draws(capsys, tmp_path):
