@@ -12,7 +12,7 @@ import tfgradkit as gk
 from examples import corrupted_batches, fine_tune, iwae, quickstart, sick_networks, snr, transformer
 from scripts import plot_schedules, write_stubs
 from tests.datasets.fixtures import write_idx
-from tests.support import ROOT, close, output_of, start_python
+from tests.support import ROOT, close, mirrored, output_of, start_python, tf
 from tfgradkit.datasets import mnist
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +29,9 @@ def _small_mnist_in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 @pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
-def test_a_pages_code_runs(page):
+def test_a_pages_code_runs(page, monkeypatch):
+    strategy = mirrored()  # A second one's collective ops would collide with other tests'.
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     names = {"__name__": "page"}
     for block in CODE[page]:
         exec(block, names)
