@@ -21,6 +21,7 @@ import numpy as np
 
 import tfgradkit as gk
 from benchmarks import fitting, networks, norms, packed, peers, timing
+from benchmarks.optimizers import FEATURES, clipped, dtype_for
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
 from tests.conformance.harness import Mode, expected, without_strays
@@ -47,9 +48,9 @@ def check_the_law():
     print(f"The law holds for {len(cases)} cases in {len(modes)} modes.")
 
 
-def keras_step(shapes, package, statistics=False):
-    weights = [keras.Variable(x) for x in peers.random_arrays(shapes)]
-    optimizer, stats = package.optimizers.Adam(1e-4, global_clipnorm=1.0), gk.GradientStats()
+def keras_step(shapes, make_optimizer, statistics=False, dtype="float32"):
+    weights = [keras.Variable(x, dtype=dtype) for x in peers.random_arrays(shapes)]
+    optimizer, stats = make_optimizer(), gk.GradientStats()
     optimizer.build(weights)
     if statistics:
         stats.attach(optimizer)
@@ -60,17 +61,23 @@ def keras_step(shapes, package, statistics=False):
         return *new, list(map(scope.get_current_value, stats.variables))
 
     groups = (weights, optimizer.variables, stats.variables)
-    return peers.jitted(update, tuple([x.value for x in group] for group in groups), shapes)
+    return peers.jitted(update, tuple([x.value for x in group] for group in groups), shapes, dtype)
 
 
 def time_the_step(sets):
     device, rows = TORCH_DEVICE, []
     for name in sets:
         shapes = SETS[name]()
-        steps = {"stock": keras_step(shapes, keras), "PyTorch": peers.pytorch_step(shapes, device)}
+        steps = {
+            "stock": keras_step(shapes, clipped(keras)),
+            "PyTorch": peers.pytorch_step(shapes, device),
+        }
         if importlib.util.find_spec("optax"):
             steps["Optax"] = peers.optax_step(shapes, guard=True)
-        ours = {"gk": keras_step(shapes, gk), "statistics": keras_step(shapes, gk, True)}
+        ours = {
+            "gk": keras_step(shapes, clipped(gk)),
+            "statistics": keras_step(shapes, clipped(gk), True),
+        }
         times = timing.race(steps | ours)
         ratios = [timing.against(times, peer, own) for own in ours for peer in steps]
         rows.append([name, times["gk"], *ratios])
@@ -78,12 +85,26 @@ def time_the_step(sets):
     timing.show(f"Global clip, guard and Adam; PyTorch on {device}", columns, rows)
 
 
+def time_the_features(sets=("autoencoder", "ResNet50")):
+    def ratio(name, shapes):
+        steps = (keras_step(shapes, make, dtype=dtype_for(name)) for make in FEATURES[name])
+        return timing.against(timing.race(dict(zip(("gk", "stock"), steps))), "stock")
+
+    rows = [
+        [name, *(ratio(name, SETS[x]()) for x in sets), fitting.of_feature(name)]
+        for name in FEATURES
+    ]
+    timing.show("Features, compiled, against stock Keras", ["feature", *sets, "fit"], rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--sets", nargs="+", choices=SETS, default=[*TUNED, "ResNet50", "MobileNetV3"]
     )
-    parser.add_argument("--only", nargs="+", choices=["law", "step", "8-bit", "fit", "norms"])
+    parser.add_argument(
+        "--only", nargs="+", choices=["law", "step", "features", "8-bit", "fit", "norms"]
+    )
     parser.add_argument("--seconds", type=float, default=2.0, help="for each thing timed")
     args = parser.parse_args()
     timing.SECONDS = args.seconds
@@ -92,6 +113,7 @@ def main():
     parts = {
         "law": check_the_law,
         "step": lambda: time_the_step(args.sets),
+        "features": time_the_features,
         "8-bit": packed.on_device,
         "fit": lambda: fitting.with_callback(["autoencoder", *networks.NETWORKS, *large]),
         "norms": lambda: norms.table(TORCH_DEVICE),

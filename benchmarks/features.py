@@ -7,55 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
-from benchmarks import networks
-from benchmarks.fitting import epoch
-from benchmarks.timing import against, in_turns, race, show
+from benchmarks.fitting import of_feature
+from benchmarks.optimizers import FEATURES, dtype_for
+from benchmarks.timing import against, race, show
 from benchmarks.weight_sets import SETS
-from benchmarks.workloads import clipped, step
+from benchmarks.workloads import step
 
 INTERFACES = ["eager", "function", "xla", "replicas"]
-
-
-def clipper(make):
-    return lambda: gk.optimizers.Adam(1e-4, clip=make())
-
-
-def both(**arguments):
-    return clipped(gk, **arguments), clipped(keras, **arguments)
-
-
-def scaled(package):
-    return lambda: package.optimizers.LossScaleOptimizer(clipped(package)())
-
-
-FEATURES = {
-    "nothing on": both(global_clipnorm=None),
-    "global clip": both(),
-    "clip by norm": both(global_clipnorm=None, clipnorm=1.0),
-    "clip by value": both(global_clipnorm=None, clipvalue=1.0),
-    "AdaptiveClip": (clipper(gk.clipping.AdaptiveClip), clipped(keras)),
-    "AutoClip": (clipper(gk.clipping.AutoClip), clipped(keras)),
-    "ZClip": (clipper(gk.clipping.ZClip), clipped(keras)),
-    "schedule": (
-        lambda: gk.optimizers.Adam(
-            gk.schedules.WarmupStableDecay(1e-4, 9, 9, 10**6), global_clipnorm=1.0
-        ),
-        lambda: keras.optimizers.Adam(
-            keras.optimizers.schedules.CosineDecay(1e-4, 10**6), global_clipnorm=1.0
-        ),
-    ),
-    "decay and EMA": both(weight_decay=0.01, use_ema=True),
-    "window of 4": both(gradient_accumulation_steps=4),
-    "loss scaling": (scaled(gk), scaled(keras)),
-    "bfloat16 weights": both(),
-}
-
-
-def fitted(optimizer, dtype):
-    keras.config.set_dtype_policy(dtype)
-    model = networks.compiled("autoencoder", optimizer, jit_compile=False)
-    keras.config.set_dtype_policy("float32")
-    return epoch(model, "autoencoder")
 
 
 def table(sets=("autoencoder",), names=tuple(FEATURES)):
@@ -63,7 +21,7 @@ def table(sets=("autoencoder",), names=tuple(FEATURES)):
         rows = []
         for name in names:
             ours, stock = FEATURES[name]
-            settings = {"dtype": "bfloat16" if "bfloat16" in name else "float32", "calls": 4}
+            settings = {"dtype": dtype_for(name), "calls": 4}
             row = [name]
             for interface in INTERFACES:
                 if (name, interface) == ("window of 4", "replicas"):
@@ -73,8 +31,7 @@ def table(sets=("autoencoder",), names=tuple(FEATURES)):
                     step(SETS[weights](), x, interface=interface, **settings) for x in (ours, stock)
                 )
                 row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
-            fits = (fitted(x(), settings["dtype"]) for x in (ours, stock))
-            rows.append([*row, against(in_turns(dict(zip(("gk", "stock"), fits))), "stock")])
+            rows.append([*row, of_feature(name) if weights == "autoencoder" else ""])
         show(
             f"Features on the {weights}, against stock Keras through the same interface",
             ["feature", *INTERFACES, "fit"],

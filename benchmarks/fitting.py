@@ -7,6 +7,7 @@ import numpy as np
 
 import tfgradkit as gk
 from benchmarks import networks, timing
+from benchmarks.optimizers import FEATURES, dtype_for
 from benchmarks.timing import show
 
 ON_JAX = keras.config.backend() == "jax"
@@ -54,6 +55,17 @@ class _Repeated(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         return self.batch
+
+
+def of_feature(name):
+    """The autoencoder's speed with it, against stock Keras. Only JAX compiles."""
+    if ON_JAX and "EMA" in name:
+        return "stock fails"  # In a second `fit`, a weight and its average share a buffer.
+    keras.config.set_dtype_policy(dtype_for(name))
+    models = [networks.compiled("autoencoder", x(), jit_compile=ON_JAX) for x in FEATURES[name]]
+    keras.config.set_dtype_policy("float32")
+    epochs = {key: epoch(x, "autoencoder") for key, x in zip(("gk", "stock"), models)}
+    return timing.against(timing.in_turns(epochs), "stock")
 
 
 def with_callback(names=("autoencoder", *networks.NETWORKS)):

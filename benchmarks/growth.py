@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
+from benchmarks.optimizers import clipped
 from benchmarks.timing import (
     against,
     in_new_process,
@@ -20,7 +21,7 @@ from benchmarks.timing import (
     show,
 )
 from benchmarks.weight_sets import SETS, TUNED, dense_stack
-from benchmarks.workloads import clipped, step
+from benchmarks.workloads import step
 
 IMPORT = (
     "import time, keras; t = time.perf_counter(); import tfgradkit; print(time.perf_counter() - t)"

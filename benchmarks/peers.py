@@ -27,11 +27,12 @@ def random_arrays(shapes):
     return [jax.numpy.array(random.standard_normal(shape, "float32")) for shape in shapes]
 
 
-def jitted(update, state, shapes):
+def jitted(update, state, shapes, dtype="float32"):
     """For `update(state, grads)`, which gives the next state and may write into this one."""
     import jax
 
-    compiled, grads, held = jax.jit(update, donate_argnums=0), random_arrays(shapes), [state]
+    compiled, held = jax.jit(update, donate_argnums=0), [state]
+    grads = [x.astype(dtype) for x in random_arrays(shapes)]
 
     def run():
         held[0] = jax.block_until_ready(compiled(held[0], grads))

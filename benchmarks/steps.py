@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 import tfgradkit as gk
+from benchmarks.optimizers import clipped
 from benchmarks.peers import optax_step, pytorch_step
 from benchmarks.timing import against, race, show
 from benchmarks.weight_sets import SETS, TUNED
-from benchmarks.workloads import clipped, step
+from benchmarks.workloads import step
 
 
 def everything_on(shapes, rule="Adam"):

@@ -56,7 +56,3 @@ def step(
     if interface != "eager":
         run = tf.function(run, jit_compile=interface == "xla", autograph=False)
     return run if calls == 1 else lambda: [run() for _ in range(calls)]
-
-
-def clipped(package, rule="Adam", **arguments):
-    return lambda: getattr(package.optimizers, rule)(1e-4, **{"global_clipnorm": 1.0, **arguments})
