@@ -128,6 +128,16 @@ def test_an_average_that_never_began_does_not_replace_the_weights():
     close(weight, 3)
 
 
+@pytest.mark.parametrize("interface", INTERFACES)
+@pytest.mark.parametrize("bad", [NAN, np.inf])
+@quiet
+def test_clipping_by_value_hides_nothing_that_is_not_finite(interface, bad):
+    weights, optimizer = [zeros(name="sound"), zeros(2, name="bad")], SGD(1.0, clipvalue=1.0)
+    stepper(interface, optimizer, weights)(5.0, [5.0, bad])
+    close([*weights, optimizer.skipped_steps], [0, [0, 0], 1])
+    assert optimizer.last_skip.paths == ["bad"]
+
+
 def test_a_rate_that_is_not_finite_skips():
     weight, optimizer = zeros(), SGD(lambda: NAN)
     with pytest.warns(UserWarning, match="rate was not finite"):
@@ -140,6 +150,7 @@ def test_a_rate_that_is_not_finite_skips():
     ("clip", "skips"),
     [
         (gk.clipping.ClipByValue(1.0), 0),
+        (gk.clipping.ClipByValue(1e30), 1),
         (gk.clipping.ClipByValue(upper=1.0), 0),
         (gk.clipping.ClipByValue(lower=-1.0), 1),
         (gk.clipping.ClipByValue(1.0, exclude="huge"), 1),

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 from keras import ops
 
+from tfgradkit._types import Array
 from tfgradkit.clipping.base import Clipper
 from tfgradkit.core import checks, live
 from tfgradkit.core.config import register
@@ -60,11 +62,23 @@ class ClipByValue(Clipper):
             above = ops.maximum(part.values, lower[part.group])
             return part._replace(values=ops.minimum(above, upper[part.group]))
 
-        return gradient.map(clip), state
+        return gradient.map(clip).but(known_bounds=_norm_bounds(gradient, bounds)), state
 
     def get_config(self) -> dict[str, object]:
         config = super().get_config()
         return config if self.limit is None else {**config, "lower": None, "upper": None}
+
+
+def _norm_bounds(gradient: Gradient, ends: tuple[live.Setting, live.Setting]) -> Array | None:
+    """The largest norms that entries between fixed `ends` can have, if all can be squared."""
+    if not all(isinstance(end, float) for end in ends):
+        return None
+    plan, reach = gradient.plan, max(map(abs, ends))
+    most = plan.by_group([reach * math.sqrt(weight.size) for weight in plan.weights])
+    if not np.all(most <= plan.largest_norms):
+        return None
+    most = gradient.number(most)
+    return most if gradient.selected is None else ops.where(gradient.selected, most, gradient.norms)
 
 
 class _ClipByPNorm(Clipper):

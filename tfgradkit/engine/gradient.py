@@ -67,12 +67,14 @@ class Gradient:
     vetoed: Array | None = None  # Whether a clipper wants the update skipped.
     step: Array | None = None  # The updates applied before it, for a clipper's schedules.
     known_norms: Array | None = None
+    known_bounds: Array | None = None  # A clipper's, so that the guard need not measure again.
 
     def but(self, **changes: Any) -> Gradient:
         """A copy with `changes`, which keeps the norms unless they change the values."""
         keeps = changes.keys().isdisjoint(("parts", "factor"))
         known = vars(self).get("norms", self.known_norms) if keeps else None
-        return dataclasses.replace(self, **{"known_norms": known, **changes})
+        bounds = self.known_bounds if keeps and "known_norms" not in changes else None
+        return dataclasses.replace(self, **{"known_norms": known, "known_bounds": bounds} | changes)
 
     @property
     def present(self) -> np.ndarray | Array:
@@ -111,6 +113,11 @@ class Gradient:
             lambda: ops.sqrt(halves + halves),
         )
         return self._times_factor(measured)
+
+    @property
+    def bounds(self) -> Array:
+        """Per weight, its norm; or more, but then little enough to be squared."""
+        return self.norms if self.known_bounds is None else self.known_bounds
 
     def p_norms(self, p: float) -> Array:
         if p == 2:

@@ -36,7 +36,7 @@ class Decision(NamedTuple):
         if self.clipped is None:
             return not_finite
         # TensorFlow turns `~(a <= b)` into `a > b`, which is false for a NaN.
-        unfit = ~ops.isfinite(self.clipped.norms) | ~_can_be_squared(self.clipped)
+        unfit = ~ops.isfinite(self.clipped.bounds) | ~_can_be_squared(self.clipped)
         return ops.where(ops.any(not_finite), not_finite, unfit)
 
     def vetoed(self) -> Array | None:
@@ -101,7 +101,7 @@ def keep_if(condition: Array, new: State, old: State) -> State:
 
 def _can_be_squared(gradient: Gradient) -> Array:
     """Per weight; a rule such as Adam would turn any other gradient into a NaN."""
-    return gradient.norms <= gradient.plan.largest_norms
+    return gradient.bounds <= gradient.plan.largest_norms
 
 
 class Status(NamedTuple):
