@@ -74,7 +74,8 @@ class Gradient:
         keeps = changes.keys().isdisjoint(("parts", "factor"))
         known = vars(self).get("norms", self.known_norms) if keeps else None
         bounds = self.known_bounds if keeps and "known_norms" not in changes else None
-        return dataclasses.replace(self, **{"known_norms": known, "known_bounds": bounds} | changes)
+        changes = {"known_norms": known, "known_bounds": bounds, **changes}
+        return dataclasses.replace(self, **changes)
 
     @property
     def present(self) -> np.ndarray | Array:

@@ -41,7 +41,7 @@ class LazyDict(Mapping[str, Any]):
         return key in self._thunks
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self._thunks else default
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._thunks)
