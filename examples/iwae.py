@@ -115,7 +115,8 @@ def evaluate(model, dataset, samples):
         return tf.reduce_mean(negative_bound(model.log_weights(x, *model.encode(x, noise))))
 
     def of_images(x):
-        return mean_bound(x, tf.random.normal([len(x), samples, LATENTS]))
+        # Once seeded, each eager `tf.random.normal` leaves megabytes behind.
+        return mean_bound(x, keras.random.normal([len(x), samples, LATENTS]))
 
     images = np.concatenate(list(dataset))
     return float(gk.sliced(of_images, slice_size=max(1, SAMPLES_IN_MEMORY // samples))(images))
