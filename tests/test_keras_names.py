@@ -104,11 +104,9 @@ def private_names(path):
 def test_the_list_is_complete_and_few_files_use_it():
     listed = {name for names in NAMES.values() for name in names}
     assert private_names(ROOT / "tfgradkit/_keras.py") - {"_replace"} <= listed
+    overriding = ("_keras.py", "mixin.py", "loss_scale.py", "hooks.py", "checkpoint_nodes.py")
     for path in SOURCES:
-        if (
-            path.name not in ("_keras.py", "mixin.py", "loss_scale.py", "hooks.py")
-            and "backends" not in path.parts
-        ):
+        if path.name not in overriding and "backends" not in path.parts:
             assert not private_names(path) & listed, path
             assert not any(
                 x in path.read_text() for x in ("keras.src", "tensorflow.python", "__internal__")

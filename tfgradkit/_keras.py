@@ -1,4 +1,4 @@
-"""Keras's private names, apart from the hooks that the mixin overrides.
+"""Keras's private names, apart from the hooks that the mixin overrides and a checkpoint's names.
 
 `tests/test_keras_names.py` checks that each still exists, so a change upstream fails there first.
 """
@@ -359,25 +359,10 @@ def save_with_compiled_optimizer(model: keras.Model) -> None:
         config.config["optimizer"] = model.optimizer
 
 
-class EpochEnd:
-    """Takes the place of the method that `fit` calls between an epoch's steps and its callbacks."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self.of_keras = model._get_metrics_result_or_logs
-        self.once: Callable[[], None] | None = None
-        self.added_keys: Callable[[Logs], Logs] = lambda logs: {}
-
-    def __call__(self, logs: Logs) -> Logs:
-        action, self.once = self.once, None
-        if action:
-            action()
-        # Keras sums an epoch's metrics over replicas only if the logs hold nothing else.
-        if isinstance(logs, dict) and (added := self.added_keys(logs)):
-            return {**self.of_keras({k: x for k, x in logs.items() if k not in added}), **added}
-        return self.of_keras(logs)
-
-
-def at_epoch_end(model: keras.Model) -> EpochEnd:
-    if not isinstance(model._get_metrics_result_or_logs, EpochEnd):
-        patch(model, _get_metrics_result_or_logs=EpochEnd(model))
+def epoch_logger(model: keras.Model) -> Callable[[Logs], Logs]:
+    """What `fit` calls, after an epoch's steps, for the logs that its callbacks get."""
     return model._get_metrics_result_or_logs
+
+
+def set_epoch_logger(model: keras.Model, logger: Callable[[Logs], Logs]) -> None:
+    patch(model, _get_metrics_result_or_logs=logger)

@@ -71,11 +71,10 @@ class ClipByValue(Clipper):
 
 def _norm_bounds(gradient: Gradient, ends: tuple[live.Setting, live.Setting]) -> Array | None:
     """The largest norms that entries between fixed `ends` can have, if all can be squared."""
-    if not all(isinstance(end, float) for end in ends):
+    if not all(isinstance(end, float) and abs(end) <= live.LARGEST for end in ends):
         return None
-    plan, reach = gradient.plan, max(map(abs, ends))
-    most = plan.by_group([reach * math.sqrt(weight.size) for weight in plan.weights])
-    if not np.all(most <= plan.largest_norms):
+    most = max(map(abs, ends)) * gradient.plan.norms_of_ones
+    if not np.all(most <= gradient.plan.largest_norms):
         return None
     most = gradient.number(most)
     return most if gradient.selected is None else ops.where(gradient.selected, most, gradient.norms)

@@ -113,6 +113,7 @@ class Plan:
         self.device = main_device(weights)
         largest = [np.finfo(weight.compute_dtype).max ** 0.5 for weight in weights]
         self.largest_norms = self.by_group(largest).astype(arithmetic.wide)  # That can be squared.
+        self.norms_of_ones = np.sqrt(self.by_group([weight.size for weight in weights]))
 
     def __len__(self) -> int:
         return len(self.order)

@@ -226,9 +226,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _lookup_dependency(self, name: str, cached_dependencies: dict | None = None) -> object:
         # These hold the rule's state, in a checkpoint that was saved without a scaler.
-        if cached_dependencies is not None and name in ("tfgradkit", "_variables"):
-            parts = parts_of(self.inner_optimizer)
-            return parts.checkpointed if name == "tfgradkit" else parts.stock_list
+        if cached_dependencies is not None:
+            nodes = parts_of(self.inner_optimizer).nodes.for_state()
+            if name in nodes:
+                return nodes[name]
         return super()._lookup_dependency(name, cached_dependencies)
 
 

@@ -484,24 +484,15 @@ class GradientMixin(keras.Optimizer):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: object) -> dict:
         children = backend.foreign_children(super()._trackable_children())
         if save_type == "checkpoint":
-            own = {
-                "tfgradkit": self.__parts.checkpointed,
-                "_trainable_variables": self.__parts.listing,
-            }
-            return {**children, **own}
+            return {**children, **self.__parts.nodes.saved()}
         variables = list(map(_keras.backing, self.variables))
         return {**children, "_variables": variables, "_host": self.__parts.guard.host.reachable}
 
     def _lookup_dependency(self, name: str, cached_dependencies: dict | None = None) -> object:
         # Only a restore passes the cache; setting an attribute looks it up too.
-        if cached_dependencies is not None:
-            stand_ins = {
-                "_variables": self.__parts.stock_list,  # A stock optimizer's.
-                "_trainable_variables": backend.listing([]),  # Restored with the state, if it fits.
-                "inner_optimizer": self,  # It was saved with a loss scaler.
-            }
-            if name in stand_ins:
-                return stand_ins[name]
+        stand_ins = {} if cached_dependencies is None else self.__parts.nodes.stand_ins()
+        if name in stand_ins:
+            return stand_ins[name]
         return super()._lookup_dependency(name, cached_dependencies)
 
 

@@ -9,11 +9,11 @@ from tfgradkit import _keras
 from tfgradkit._types import Variable
 from tfgradkit.backends import backend
 from tfgradkit.bridge.filling import fill
-from tfgradkit.core.archive import Archive
 from tfgradkit.engine.guard import Observer
 from tfgradkit.optimizers import averaging, live, migration, repacking, settings, start
 from tfgradkit.optimizers.arguments import Rescaling
 from tfgradkit.optimizers.calls import Counts
+from tfgradkit.optimizers.checkpoint_nodes import CheckpointNodes
 from tfgradkit.optimizers.guard import Guard
 from tfgradkit.optimizers.hooks import Hooks
 from tfgradkit.optimizers.origin import Origin
@@ -33,15 +33,7 @@ class Parts:
         self.saver = Saver(
             Origin(optimizer, self.hooks, self.rescaling), self._counters, self.replicas
         )
-        saving = (
-            self.saver.archive,
-            self.saver.load,
-            lambda: [self.checkpointed, *self._weights()],
-        )
-        self.checkpointed: backend.Checkpointed = backend.Checkpointed(*saving)
-        # A restore visits an object once, and a loss scaler's checkpoint has a list as well.
-        self.stock_list = backend.Checkpointed(*saving, self.of_list)
-        self.listing = backend.listing([])  # Of the weights, for a checkpoint.
+        self.nodes = CheckpointNodes(optimizer, self.saver)
         self.observers: list[Observer] = []
         self.stages: Stages | None = None  # Once they are complete.
         self.epoch_end: averaging.EpochEnd | None = None
@@ -58,9 +50,7 @@ class Parts:
         self._start = self.replicas.create(
             lambda: start.Start(stages, self._counters(), self.hooks.rule_name)
         )
-        self.listing = backend.listing(self._weights())
-        self.checkpointed.vouch()
-        self.stock_list.vouch()
+        self.nodes.built([weight.variable for weight in stages.plan.weights])
         for observer in self.observers:
             self._bind(observer)
 
@@ -80,16 +70,6 @@ class Parts:
     def variables(self) -> list[keras.Variable]:
         """Keras's loss scaler saves these by their order, so that is part of the format."""
         return [*self.stages.own, self.guard.faults, *self._own] if self.stages else [*self._own]
-
-    def _weights(self) -> list[Variable]:
-        return [weight.variable for weight in self.stages.plan.weights] if self.stages else []
-
-    def of_list(self, values: Sequence[np.ndarray], name: str = "") -> Archive | None:
-        """A stock optimizer's variables as an archive. A SavedModel's of this one are assigned."""
-        optimizer = self._optimizer
-        if optimizer.built and len(values) == len(optimizer.variables):
-            return optimizer.set_weights(values)
-        return migration.of_stock(values, optimizer, name)
 
     def set_values(self, values: Sequence[np.ndarray], stock_count: int) -> None:
         """For `set_weights`. A stock optimizer has the first `stock_count` of the variables."""

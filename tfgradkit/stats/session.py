@@ -18,6 +18,7 @@ from tfgradkit.backends import backend
 from tfgradkit.stats.spikes import Call
 from tfgradkit.stats.watch import Reading, Watch
 from tfgradkit.training import fitting
+from tfgradkit.training.epoch_hook import EpochHook
 
 # What this replica's step has given the metric `loss`: each value, and its count.
 _given: contextvars.ContextVar[list | None] = contextvars.ContextVar("losses", default=None)
@@ -61,7 +62,7 @@ class Session:
             session.close()  # An interrupt kept `on_train_end` from running.
         model.make_train_function()
         model.train_function = session = Session(model)
-        _keras.at_epoch_end(model).added_keys = session._final_readings
+        EpochHook.of(model).added_keys = session._final_readings
         return session
 
     def join(self, listener: Listener) -> None:

@@ -18,6 +18,7 @@ from tfgradkit.core.weights import path_of
 from tfgradkit.optimizers import LossScaleOptimizer, loss_scale, settings
 from tfgradkit.optimizers.mixin import GradientMixin, parts_of
 from tfgradkit.training import state
+from tfgradkit.training.epoch_hook import EpochHook
 from tfgradkit.training.train_step import TrainStep
 
 Around = Callable[[Callable[[Nest], Logs], Nest], Nest]
@@ -144,7 +145,7 @@ class GuardedFunction:
         if twins:
             if self._just_traced:
                 self._traced_with, self._just_traced = self._settings(), False
-            _keras.at_epoch_end(model).once = self._end_epoch
+            EpochHook.of(model).once = self._end_epoch
             self._unchecked_steps += model.steps_per_execution
             if self._unchecked_steps >= _STEPS_PER_CHECK or is_one_batch(iterator):
                 self._check()
