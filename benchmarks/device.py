@@ -14,6 +14,7 @@ import warnings
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 import jax
 import keras
@@ -21,7 +22,7 @@ import numpy as np
 
 import tfgradkit as gk
 from benchmarks import fitting, networks, norms, packed, peers, timing
-from benchmarks.optimizers import FEATURES, clipped, dtype_for
+from benchmarks.optimizers import FEATURES, clipped
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
 from tests.conformance.harness import Mode, expected, without_strays
@@ -64,7 +65,18 @@ def keras_step(shapes, make_optimizer, statistics=False, dtype="float32"):
     return peers.jitted(update, tuple([x.value for x in group] for group in groups), shapes, dtype)
 
 
-def time_the_step(sets):
+def eager_step(shapes, make_optimizer, dtype):
+    weights = [keras.Variable(x, dtype=dtype) for x in peers.random_arrays(shapes)]
+    grads, optimizer = [x.astype(dtype) for x in peers.random_arrays(shapes)], make_optimizer()
+
+    def run():
+        optimizer.apply(grads, weights)
+        jax.block_until_ready([x.value for x in (*weights, *optimizer.variables)])
+
+    return run
+
+
+def time_the_step(sets=(*TUNED, "ResNet50", "MobileNetV3")):
     device, rows = TORCH_DEVICE, []
     for name in sets:
         shapes = SETS[name]()
@@ -85,23 +97,42 @@ def time_the_step(sets):
     timing.show(f"Global clip, guard and Adam; PyTorch on {device}", columns, rows)
 
 
-def time_the_features(sets=("autoencoder", "ResNet50")):
-    def ratio(name, shapes):
-        steps = (keras_step(shapes, make, dtype=dtype_for(name)) for make in FEATURES[name])
-        return timing.against(timing.race(dict(zip(("gk", "stock"), steps))), "stock")
+STEPS = {"jax eager": eager_step, "jax compiled": keras_step}
 
-    rows = [
-        [name, *(ratio(name, SETS[x]()) for x in sets), fitting.of_feature(name)]
-        for name in FEATURES
-    ]
-    timing.show("Features, compiled, against stock Keras", ["feature", *sets, "fit"], rows)
+
+def _through(interface, feature, shapes):
+    if interface == feature.stock_fails_in:
+        return "stock fails"
+
+    def whole_window(step):
+        return lambda: [step() for _ in range(4)]
+
+    steps = (STEPS[interface](shapes, make, dtype=feature.dtype) for make in feature.makers)
+    return timing.speedup(*map(whole_window, steps))
+
+
+def _in_fit_on_two_devices(feature):
+    if len(devices := keras.distribution.list_devices()) < 2:
+        return "one device"
+    with keras.distribution.DataParallel(devices=devices[:2], auto_shard_dataset=False).scope():
+        return fitting.of_feature(feature)
+
+
+def time_the_features(sets=("autoencoder", "ResNet50")):
+    for weights in sets:
+        shapes, rows = SETS[weights](), []
+        for name, feature in FEATURES.items():
+            row = [name, *(_through(x, feature, shapes) for x in STEPS)]
+            if weights == "autoencoder":
+                row += [fitting.of_feature(feature), _in_fit_on_two_devices(feature)]
+            rows.append(row)
+        columns = ["feature", "eager", "compiled", "fit", "fit on two devices"]
+        timing.show(f"Features on the {weights}, against stock Keras", columns, rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--sets", nargs="+", choices=SETS, default=[*TUNED, "ResNet50", "MobileNetV3"]
-    )
+    parser.add_argument("--sets", nargs="+", choices=SETS, help="for the step and the features")
     parser.add_argument(
         "--only", nargs="+", choices=["law", "step", "features", "8-bit", "fit", "norms"]
     )
@@ -110,10 +141,11 @@ def main():
     timing.SECONDS = args.seconds
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Keras {keras.__version__}")
     large = ["ResNet50"] if TORCH_DEVICE == "cuda" else []
+    sets = {"sets": args.sets} if args.sets else {}
     parts = {
         "law": check_the_law,
-        "step": lambda: time_the_step(args.sets),
-        "features": time_the_features,
+        "step": lambda: time_the_step(**sets),
+        "features": lambda: time_the_features(**sets),
         "8-bit": packed.on_device,
         "fit": lambda: fitting.with_callback(["autoencoder", *networks.NETWORKS, *large]),
         "norms": lambda: norms.table(TORCH_DEVICE),

@@ -8,30 +8,28 @@ import tensorflow as tf
 
 import tfgradkit as gk
 from benchmarks.fitting import of_feature
-from benchmarks.optimizers import FEATURES, dtype_for
-from benchmarks.timing import against, race, show
+from benchmarks.optimizers import FEATURES
+from benchmarks.timing import against, race, show, speedup
 from benchmarks.weight_sets import SETS
 from benchmarks.workloads import step
 
 INTERFACES = ["eager", "function", "xla", "replicas"]
 
 
+def _through(interface, feature, shapes):
+    if interface == feature.stock_fails_in:
+        return "stock fails"
+    settings = {"interface": interface, "dtype": feature.dtype, "calls": 4}  # A whole window.
+    return speedup(*(step(shapes, make, **settings) for make in feature.makers))
+
+
 def table(sets=("autoencoder",), names=tuple(FEATURES)):
     for weights in sets:
-        rows = []
+        shapes, rows = SETS[weights](), []
         for name in names:
-            ours, stock = FEATURES[name]
-            settings = {"dtype": dtype_for(name), "calls": 4}
-            row = [name]
-            for interface in INTERFACES:
-                if (name, interface) == ("window of 4", "replicas"):
-                    row.append("stock fails")
-                    continue
-                steps = (
-                    step(SETS[weights](), x, interface=interface, **settings) for x in (ours, stock)
-                )
-                row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
-            rows.append([*row, of_feature(name) if weights == "autoencoder" else ""])
+            ratios = [_through(interface, FEATURES[name], shapes) for interface in INTERFACES]
+            in_fit = of_feature(FEATURES[name]) if weights == "autoencoder" else ""
+            rows.append([name, *ratios, in_fit])
         show(
             f"Features on the {weights}, against stock Keras through the same interface",
             ["feature", *INTERFACES, "fit"],
@@ -42,7 +40,7 @@ def table(sets=("autoencoder",), names=tuple(FEATURES)):
 def adaptive_cost(sets=("autoencoder",)):
     for weights in sets:
         names = ("global clip", "AutoClip", "ZClip", "AdaptiveClip")
-        times = race({name: step(SETS[weights](), FEATURES[name][0]) for name in names})
+        times = race({name: step(SETS[weights](), FEATURES[name].ours) for name in names})
         rows = [[name, against(times, name, "global clip")] for name in names[1:]]
         show(
             f"The {weights}'s step time, over that with a fixed global clip",

@@ -7,7 +7,6 @@ import numpy as np
 
 import tfgradkit as gk
 from benchmarks import networks, timing
-from benchmarks.optimizers import FEATURES, dtype_for
 from benchmarks.timing import show
 
 ON_JAX = keras.config.backend() == "jax"
@@ -57,15 +56,14 @@ class _Repeated(keras.utils.PyDataset):
         return self.batch
 
 
-def of_feature(name):
+def of_feature(feature):
     """The autoencoder's speed with it, against stock Keras. Only JAX compiles."""
-    if ON_JAX and "EMA" in name:
-        return "stock fails"  # In a second `fit`, a weight and its average share a buffer.
-    keras.config.set_dtype_policy(dtype_for(name))
-    models = [networks.compiled("autoencoder", x(), jit_compile=ON_JAX) for x in FEATURES[name]]
+    if ON_JAX and feature.stock_fails_in == "jax fit":
+        return "stock fails"
+    keras.config.set_dtype_policy(feature.dtype)
+    models = [networks.compiled("autoencoder", x(), jit_compile=ON_JAX) for x in feature.makers]
     keras.config.set_dtype_policy("float32")
-    epochs = {key: epoch(x, "autoencoder") for key, x in zip(("gk", "stock"), models)}
-    return timing.against(timing.in_turns(epochs), "stock")
+    return timing.speedup(*(epoch(x, "autoencoder") for x in models), timing.in_turns)
 
 
 def with_callback(names=("autoencoder", *networks.NETWORKS)):

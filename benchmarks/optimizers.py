@@ -1,8 +1,22 @@
 """For each feature, what makes a twin with it, and what makes the nearest stock optimizer."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import keras
 
 import tfgradkit as gk
+
+
+class Feature(NamedTuple):
+    ours: Callable[[], keras.Optimizer]
+    stock: Callable[[], keras.Optimizer]
+    dtype: str = "float32"
+    stock_fails_in: str | None = None
+
+    @property
+    def makers(self):
+        return self.ours, self.stock
 
 
 def clipped(package, rule="Adam", **arguments):
@@ -10,7 +24,8 @@ def clipped(package, rule="Adam", **arguments):
 
 
 def clipper(make):
-    return lambda: gk.optimizers.Adam(1e-4, clip=make())
+    """Stock Keras has no such thing, so its global clip is the peer."""
+    return Feature(lambda: gk.optimizers.Adam(1e-4, clip=make()), clipped(keras))
 
 
 def both(**arguments):
@@ -22,14 +37,14 @@ def scaled(package):
 
 
 FEATURES = {
-    "nothing on": both(global_clipnorm=None),
-    "global clip": both(),
-    "clip by norm": both(global_clipnorm=None, clipnorm=1.0),
-    "clip by value": both(global_clipnorm=None, clipvalue=1.0),
-    "AdaptiveClip": (clipper(gk.clipping.AdaptiveClip), clipped(keras)),
-    "AutoClip": (clipper(gk.clipping.AutoClip), clipped(keras)),
-    "ZClip": (clipper(gk.clipping.ZClip), clipped(keras)),
-    "schedule": (
+    "nothing on": Feature(*both(global_clipnorm=None)),
+    "global clip": Feature(*both()),
+    "clip by norm": Feature(*both(global_clipnorm=None, clipnorm=1.0)),
+    "clip by value": Feature(*both(global_clipnorm=None, clipvalue=1.0)),
+    "AdaptiveClip": clipper(gk.clipping.AdaptiveClip),
+    "AutoClip": clipper(gk.clipping.AutoClip),
+    "ZClip": clipper(gk.clipping.ZClip),
+    "schedule": Feature(
         lambda: gk.optimizers.Adam(
             gk.schedules.WarmupStableDecay(1e-4, 9, 9, 10**6), global_clipnorm=1.0
         ),
@@ -37,12 +52,10 @@ FEATURES = {
             keras.optimizers.schedules.CosineDecay(1e-4, 10**6), global_clipnorm=1.0
         ),
     ),
-    "decay and EMA": both(weight_decay=0.01, use_ema=True),
-    "window of 4": both(gradient_accumulation_steps=4),
-    "loss scaling": (scaled(gk), scaled(keras)),
-    "bfloat16 weights": both(),
+    # In a second `fit`, a weight and its average share a buffer.
+    "decay and EMA": Feature(*both(weight_decay=0.01, use_ema=True), stock_fails_in="jax fit"),
+    "window of 4": Feature(*both(gradient_accumulation_steps=4), stock_fails_in="replicas"),
+    # Its `apply` assigns inside a conditional.
+    "loss scaling": Feature(scaled(gk), scaled(keras), stock_fails_in="jax eager"),
+    "bfloat16 weights": Feature(*both(), dtype="bfloat16"),
 }
-
-
-def dtype_for(feature):
-    return "bfloat16" if "bfloat16" in feature else "float32"

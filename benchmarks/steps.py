@@ -10,7 +10,7 @@ import tensorflow as tf
 import tfgradkit as gk
 from benchmarks.optimizers import clipped
 from benchmarks.peers import optax_step, pytorch_step
-from benchmarks.timing import against, race, show
+from benchmarks.timing import against, race, show, speedup
 from benchmarks.weight_sets import SETS, TUNED
 from benchmarks.workloads import step
 
@@ -39,8 +39,7 @@ def with_statistics(sets=(*TUNED, "ResNet50", "MobileNetV3")):
 
 
 def _against_stock(shapes, rule, **arguments):
-    steps = (step(shapes, clipped(x, rule, **arguments)) for x in (gk, keras))
-    return against(race(dict(zip(("gk", "stock"), steps))), "stock")
+    return speedup(*(step(shapes, clipped(x, rule, **arguments)) for x in (gk, keras)))
 
 
 def without_statistics(sets=TUNED):
@@ -103,11 +102,9 @@ def other_interfaces(sets=TUNED):
             steps = (
                 step(shapes, clipped(x), statistics=True, interface=interface) for x in (gk, keras)
             )
-            row.append(against(race(dict(zip(("gk", "stock"), steps))), "stock"))
+            row.append(speedup(*steps))
         stock = step(shapes, clipped(keras), statistics=True)
-        rows.append(
-            [*row, against(race({"gk": step(shapes, KernelsAlone), "stock": stock}), "stock")]
-        )
+        rows.append([*row, speedup(step(shapes, KernelsAlone), stock)])
     show(
         "Global clip, guard, Adam and statistics, against stock through the same interface",
         ["weights", "eager", "XLA", "tf.function, Adam's kernels alone"],

@@ -73,6 +73,11 @@ def against(times, peer, ours="gk"):
     return f"{np.median(times[peer] / times[ours]):.2f}×"
 
 
+def speedup(ours, stock, timer=race):
+    """For one pair of functions; or, with `in_turns`, of measures."""
+    return against(timer({"gk": ours, "stock": stock}), "stock")
+
+
 def show(title, columns, rows):
     table = Table(*columns, box=box.MARKDOWN)
     for row in rows:

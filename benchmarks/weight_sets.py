@@ -1,5 +1,6 @@
 """The shapes of the weights that steps are timed on."""
 
+import functools
 import itertools
 
 import keras
@@ -14,6 +15,7 @@ def transformer(width, layers):
     return layers * (attention + dense_stack(width, 4 * width, width) + 4 * [(width,)])
 
 
+@functools.cache
 def application(name):
     model = getattr(keras.applications, name)(weights=None)
     return [tuple(weight.shape) for weight in model.trainable_weights]
