@@ -1,13 +1,9 @@
 """The optimizer's step beside stock Keras, PyTorch and Optax."""
 
-import functools
-import math
-
 import keras
-import numpy as np
-import tensorflow as tf
 
 import tfgradkit as gk
+from benchmarks.limits import KernelsAlone
 from benchmarks.optimizers import clipped
 from benchmarks.peers import optax_step, pytorch_step
 from benchmarks.timing import against, race, show, speedup
@@ -80,20 +76,6 @@ def without_statistics(sets=TUNED):
     )
 
 
-class KernelsAlone:
-    """The least that a step on fused kernels can cost: no clip, no guard and no statistics."""
-
-    def build(self, weights):
-        self.slots = [[tf.Variable(tf.zeros(x.shape)) for _ in range(2)] for x in weights]
-
-    def apply(self, grads, weights):
-        numbers = dict.fromkeys(["beta1", "beta2", "beta1_power", "beta2_power", "epsilon"], 0.9)
-        for grad, weight, (m, v) in zip(grads, weights, self.slots):
-            tf.raw_ops.ResourceApplyAdam(
-                var=weight.handle, m=m.handle, v=v.handle, grad=grad, lr=1e-4, **numbers
-            )
-
-
 def other_interfaces(sets=TUNED):
     rows = []
     for name in sets:
@@ -124,33 +106,3 @@ def other_rules(sets=("autoencoder",)):
         ["rule", *sets],
         rows,
     )
-
-
-def _add(target, source):
-    target.assign_add(source)
-
-
-def bandwidth(sets=("wide",)):
-    for name in sets:
-        shapes = SETS[name]()
-        size = sum(map(math.prod, shapes))
-        target, source = (tf.Variable(tf.ones(4 * size)) for _ in range(2))
-        window = clipped(gk, gradient_accumulation_steps=10**9)
-        times = race(
-            {
-                "stream": tf.function(functools.partial(_add, target, source), jit_compile=True),
-                "step": step(shapes, clipped(gk), statistics=True),
-                "micro-batch": step(shapes, window),
-            }
-        )
-        times = {name: np.median(x) for name, x in times.items()}
-        one_pass = times["stream"] / 12
-        # At best a step reads g twice, and reads and writes the weight, two slots and the mean.
-        rows = [
-            [x, times[x], least, f"{least * one_pass / times[x]:.0%}"]
-            for x, least in (("step", 10), ("micro-batch", 3))
-        ]
-        title = (
-            f"The {name} set, against `a += b` on large vectors: {4e-6 * size / one_pass:.0f} GB/s"
-        )
-        show(title, ["work", "ms", "least passes", "share of bandwidth"], rows)
