@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import tfgradkit as gk
-from tests.conformance.registry import Center, cut
+from tests.conformance.registry import Center, adaptive, cut
+from tests.optimizers.test_packed import stepper
 from tests.support import INTERFACES, close, rows, tf, through, zeros
 from tfgradkit.clipping import (
     AdaptiveClip,
@@ -109,6 +110,35 @@ def test_adaptive_clip_matches_optax(shape):
 def test_adaptive_clip_takes_units_along_the_last_axis_at_rank_three():
     grad = np.stack([np.full((2, 2), 10.0), np.full((2, 2), 0.1)], -1).astype("float32")
     close(AdaptiveClip(0.5)([grad], [tf.Variable(tf.ones([2, 2, 2]))])[0][0, 0], [0.5, 0.1])
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_adaptive_clip_hands_on_the_right_norms_at_any_size(interface):
+    random, shapes = np.random.default_rng(0), [(3,), (4, 2), (4, 2), (2, 3, 2)]
+    start = [1e-3 * random.normal(size=shape).astype("float32") for shape in shapes]
+    weights = [keras.Variable(x) for x in start]
+    optimizer = gk.optimizers.SGD(1.0, 1e-30, clip=[AdaptiveClip(0.1), ClipByGlobalNorm(1e-4)])
+    step = stepper(interface, optimizer, weights)
+    for size in (1e-5, 1e-4, 1.0, 1e20, 1e37):
+        grads = [size * random.normal(size=shape).clip(-3, 3) for shape in shapes]
+        grads[2][:] = 1e-5  # A weight, and then a unit, that stay as they are.
+        grads[1][:, 0] = 1e-5 if size < 1e30 else 0
+        before = [weight.numpy().astype("float64") for weight in weights]
+        step([grad.astype("float32") for grad in grads])
+        moves = [-optimizer.slots(weight)["momentum"] for weight in weights]
+        for move, expected in zip(moves, cut(adaptive(grads, before, -1), 1e-4)):
+            close(move, expected, 1e-4, 1e-20)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_adaptive_clip_that_cuts_nothing_is_not_counted_as_clipping(jit):
+    dense = keras.layers.Dense(64, use_bias=False, kernel_initializer="ones")
+    model = keras.Sequential([keras.Input([4096]), dense])
+    model.compile(gk.optimizers.SGD(0.0, clip=AdaptiveClip(1.0)), "mae", jit_compile=jit)
+    for size, rate in ((0.1, 0), (1e3, 1)):
+        x, stats = np.full((1, 4096), size, "float32"), gk.GradientStatsCallback()
+        logs = model.fit(x, np.zeros((1, 64)), verbose=0, callbacks=[stats]).history
+        assert logs["clip_rate"] == [rate]
 
 
 @given(

@@ -11,6 +11,7 @@ from tfgradkit.core.selectors import Match
 from tfgradkit.engine.gradient import Gradient, Part
 from tfgradkit.engine.guard import ReadWeight, State
 from tfgradkit.engine.norms import shrinkage, unit_for
+from tfgradkit.engine.plan import Group
 
 
 @register
@@ -56,6 +57,8 @@ class AdaptiveClip(Clipper):
         unit = unit_for(gradient.norms)
         units, inverses = gradient.plan.split(unit), gradient.plan.split(1 / unit)
         ratios = gradient.plan.split(live.at(self.ratio, gradient.step))
+        unit_norms: list[Part] = []  # Once they are clipped.
+        was_cut: dict[Group, Array] = {}
 
         def clip(part: Part) -> Part:
             group, values, rows = part
@@ -71,15 +74,26 @@ class AdaptiveClip(Clipper):
                 own = rows.read(weights(group.positions[0]))
             else:
                 own = group.stack([ops.cast(weights(i), group.dtype) for i in group.positions])
-            values = values * inverses[group]
-            weight_norm, norm = (
-                ops.sqrt(ops.sum(ops.square(x), within, keepdims=True)) for x in (own, values)
+            weight_norm, scaled_norm = (
+                ops.sqrt(ops.sum(ops.square(x), within, keepdims=True))
+                for x in (own, values * inverses[group])
             )
+            norm = scaled_norm * units[group]
             limit = ratios[group] * ops.maximum(weight_norm, self.eps)
-            factor = ops.where(norm * units[group] > limit, limit / norm, units[group])
-            return Part(group, values * factor, rows)
+            is_over = norm > limit
+            unit_norms.append(Part(group, ops.where(is_over, limit, norm)))
+            was_cut[group] = ops.cast(ops.any(is_over, group.axes), group.dtype)
+            # XLA would store the product above, if it were used again. And TensorFlow would merge
+            # the factors of two plain products into one that is too small for float32.
+            values = values * ops.where(is_over, inverses[group], 1)
+            factor = ops.where(is_over, limit / scaled_norm, 1)
+            return Part(group, gradient.plan.arithmetic.gated(values, factor), rows)
 
-        return gradient.map(clip), state
+        clipped = gradient.map(clip)
+        # Measuring the result would make XLA store it, too.
+        if_cut = clipped.but(parts=unit_norms).norms
+        norms = ops.where(gradient.plan.join(was_cut) > 0, if_cut, gradient.norms)
+        return clipped.but(known_norms=norms), state
 
 
 class _ClipByHistory(Clipper):
