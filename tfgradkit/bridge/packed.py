@@ -57,7 +57,7 @@ def update(
 ) -> None:
     """Calls `move(grad, weight, *slots)` on stand-ins. `gates` are for all, and for each row."""
     holders: list[Precise | PackedSlot] = [weight, *slots]
-    (gate, touched), on_cpu = gates, arithmetic.branches_on_numbers
+    (gate, touched), on_cpu = gates, arithmetic.loops_on_cpu
     by_row = slots[0].axis > 0  # Otherwise rows share their scales.
 
     def moved(given: list[Array], stored: list[Array]) -> list[Array]:

@@ -108,7 +108,7 @@ class Gradient:
             return self._times_factor(self._per_weight(arithmetic.norm))
         halves = self._per_weight(arithmetic.half_squares, arithmetic.narrow_half_squares)
         vanished = self.if_present(halves < 1e-24)
-        measured = ops.cond(
+        measured = arithmetic.cond(
             ops.any(vanished | ~ops.isfinite(halves)),
             lambda: self._per_weight(arithmetic.norm),
             lambda: ops.sqrt(halves + halves),
@@ -160,7 +160,7 @@ class Gradient:
             if self.plan.arithmetic.branches_on_gradients:
                 shrink = functools.partial(self._shrunk, values, tiny)
                 unchanged = functools.partial(tuple, (values, factor))
-                values, factor = ops.cond(
+                values, factor = self.plan.arithmetic.cond(
                     ops.any(tiny) if len(tiny.shape) else tiny, shrink, unchanged
                 )
             else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 
 from keras import ops
 
@@ -16,10 +17,14 @@ class Arithmetic:
     wide = "float32"  # The dtype of norms, counts and other numbers per weight.
     # Whether a conditional costs nothing, when it gives a few numbers and when it gives gradients.
     branches_on_numbers = branches_on_gradients = False
+    loops_on_cpu = False  # Whether a CPU runs the loop over a weight's chunks.
 
     def on(self, device: str | None) -> contextlib.AbstractContextManager[object]:
         """A context whose operations run on `device`."""
         return contextlib.nullcontext()
+
+    def cond[T](self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return ops.cond(condition, if_true, if_false)
 
     def chunk_size(self, device: str | None) -> float:
         """How many values of a weight with 8-bit slots are in float32 at a time."""

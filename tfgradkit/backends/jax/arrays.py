@@ -30,6 +30,8 @@ def held_dtype(dtype: DTypeLike) -> str:
 
 
 def exactly_as(value: Array | float, dtype: DTypeLike) -> Array:
+    if isinstance(value, jax.Array):  # Eagerly, the general way costs as much as several ops.
+        return jax.lax.convert_element_type(value, dtype)
     return jnp.asarray(ops.convert_to_tensor(value, dtype, sparse=False), dtype)
 
 
@@ -48,7 +50,7 @@ def to_numpy(values: Array) -> np.ndarray:
 
 
 def same_bits(first: Array, second: Array) -> Array:
-    return first.view("int16") == second.view("int16")
+    return jnp.equal(*(jax.lax.bitcast_convert_type(x, jnp.int16) for x in (first, second)))
 
 
 def as_real(values: Array) -> Array:
@@ -79,14 +81,28 @@ class _Arithmetic(Arithmetic):
 
     @property
     def branches_on_numbers(self) -> bool:  # type: ignore[override]
-        """Eagerly each conditional would be compiled, and on a GPU it waits for the host."""
+        """On a GPU a conditional waits for the host. An eager step waits for the guard anyway."""
+        return is_eager() or jax.default_backend() == "cpu"
+
+    @property
+    def branches_on_gradients(self) -> bool:  # type: ignore[override]
+        return is_eager()
+
+    @property
+    def loops_on_cpu(self) -> bool:  # type: ignore[override]
         return not is_eager() and jax.default_backend() == "cpu"
+
+    def cond[T](self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """Eagerly, JAX's own would be compiled at each call."""
+        if is_eager():
+            return if_true() if condition else if_false()
+        return super().cond(condition, if_true, if_false)
 
     def chunk_size(self, device: Any) -> float:
         """Slicing a sharded weight would gather it. Each device has only its share to unpack."""
         if device and not device.is_fully_replicated:
             return math.inf
-        return 2**18 if self.branches_on_numbers else super().chunk_size(device)
+        return 2**18 if self.loops_on_cpu else super().chunk_size(device)
 
     def gap(self, first: Array, second: Array, factor: Array, axes: Axes) -> tuple[Array, Array]:
         """Worked out twice, and the sum first, so that XLA neither stores it nor copies `first`."""

@@ -24,6 +24,7 @@ class _Arithmetic(Arithmetic):
 
     def __init__(self, device: str | None) -> None:
         self.branches_on_numbers = is_cpu(device)  # A GPU's conditional waits for the host.
+        self.loops_on_cpu = is_cpu(device)
 
     @property
     def branches_on_gradients(self) -> bool:  # type: ignore[override]
