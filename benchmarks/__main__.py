@@ -35,6 +35,7 @@ TABLES = {
     "features": features.table,
     "clippers": features.adaptive_cost,
     "fit": fitting.with_callback,
+    "fit-large": lambda: fitting.with_callback(["ResNet50"]),
     "guard": features.guard_cost,
     "norms": norms.table,
     "noise": advice.noise_scale,

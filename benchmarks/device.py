@@ -21,7 +21,7 @@ import keras
 import numpy as np
 
 import tfgradkit as gk
-from benchmarks import fitting, networks, norms, packed, peers, timing
+from benchmarks import fitting, norms, packed, peers, timing
 from benchmarks.optimizers import FEATURES, clipped
 from benchmarks.weight_sets import SETS, TUNED
 from tests.conformance import on_jax
@@ -134,20 +134,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", choices=SETS, help="for the step and the features")
     parser.add_argument(
-        "--only", nargs="+", choices=["law", "step", "features", "8-bit", "fit", "norms"]
+        "--only",
+        nargs="+",
+        choices=["law", "step", "features", "8-bit", "fit", "fit-large", "norms"],
     )
     parser.add_argument("--seconds", type=float, default=2.0, help="for each thing timed")
     args = parser.parse_args()
     timing.SECONDS = args.seconds
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Keras {keras.__version__}")
-    large = ["ResNet50"] if TORCH_DEVICE == "cuda" else []
+    large = "ResNet50 for a GPU" if TORCH_DEVICE == "cuda" else "ResNet50"
     sets = {"sets": args.sets} if args.sets else {}
     parts = {
         "law": check_the_law,
         "step": lambda: time_the_step(**sets),
         "features": lambda: time_the_features(**sets),
         "8-bit": packed.on_device,
-        "fit": lambda: fitting.with_callback(["autoencoder", *networks.NETWORKS, *large]),
+        "fit": fitting.with_callback,
+        "fit-large": lambda: fitting.with_callback([large]),
         "norms": lambda: norms.table(TORCH_DEVICE),
     }
     for name in args.only or parts:

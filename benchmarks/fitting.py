@@ -17,7 +17,8 @@ SIZES = {
     "MLP": (128, 100),
     "CNN": (128, 40),
     "Transformer": (128, 20),
-    "ResNet50": (64, 40),
+    "ResNet50": (4, 10),
+    "ResNet50 for a GPU": (64, 40),
 }
 
 

@@ -34,14 +34,15 @@ def autoencoder():
     return keras.Sequential([keras.Input([784]), *hidden, layers.Dense(784)])
 
 
-def resnet():
+def resnet(side):
     return keras.applications.ResNet50(
-        weights=None, input_shape=(128, 128, 3), classifier_activation=None
+        weights=None, input_shape=(side, side, 3), classifier_activation=None
     )
 
 
 def compiled(name, optimizer, **arguments):
-    model = {**NETWORKS, "autoencoder": autoencoder, "ResNet50": resnet}[name]()
+    large = {"ResNet50": lambda: resnet(64), "ResNet50 for a GPU": lambda: resnet(128)}
+    model = {**NETWORKS, "autoencoder": autoencoder, **large}[name]()
     losses = keras.losses
     loss = (
         losses.BinaryCrossentropy if name == "autoencoder" else losses.SparseCategoricalCrossentropy
