@@ -100,17 +100,6 @@ def time_the_step(sets=(*TUNED, "ResNet50", "MobileNetV3")):
 STEPS = {"jax eager": eager_step, "jax compiled": keras_step}
 
 
-def _through(interface, feature, shapes):
-    if interface == feature.stock_fails_in:
-        return "stock fails"
-
-    def whole_window(step):
-        return lambda: [step() for _ in range(4)]
-
-    steps = (STEPS[interface](shapes, make, dtype=feature.dtype) for make in feature.makers)
-    return timing.speedup(*map(whole_window, steps))
-
-
 def _in_fit_on_two_devices(feature):
     if len(devices := keras.distribution.list_devices()) < 2:
         return "one device"
@@ -122,7 +111,7 @@ def time_the_features(sets=("autoencoder", "ResNet50")):
     for weights in sets:
         shapes, rows = SETS[weights](), []
         for name, feature in FEATURES.items():
-            row = [name, *(_through(x, feature, shapes) for x in STEPS)]
+            row = [name, *(feature.speedup(*each, shapes) for each in STEPS.items())]
             if weights == "autoencoder":
                 row += [fitting.of_feature(feature), _in_fit_on_two_devices(feature)]
             rows.append(row)

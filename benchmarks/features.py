@@ -9,30 +9,23 @@ import tensorflow as tf
 import tfgradkit as gk
 from benchmarks.fitting import of_feature
 from benchmarks.optimizers import FEATURES
-from benchmarks.timing import against, race, show, speedup
+from benchmarks.timing import against, race, show
 from benchmarks.weight_sets import SETS
 from benchmarks.workloads import step
 
-INTERFACES = ["eager", "function", "xla", "replicas"]
-
-
-def _through(interface, feature, shapes):
-    if interface == feature.stock_fails_in:
-        return "stock fails"
-    settings = {"interface": interface, "dtype": feature.dtype, "calls": 4}  # A whole window.
-    return speedup(*(step(shapes, make, **settings) for make in feature.makers))
+STEPS = {x: functools.partial(step, interface=x) for x in ("eager", "function", "xla", "replicas")}
 
 
 def table(sets=("autoencoder",), names=tuple(FEATURES)):
     for weights in sets:
         shapes, rows = SETS[weights](), []
         for name in names:
-            ratios = [_through(interface, FEATURES[name], shapes) for interface in INTERFACES]
+            ratios = [FEATURES[name].speedup(*each, shapes) for each in STEPS.items()]
             in_fit = of_feature(FEATURES[name]) if weights == "autoencoder" else ""
             rows.append([name, *ratios, in_fit])
         show(
             f"Features on the {weights}, against stock Keras through the same interface",
-            ["feature", *INTERFACES, "fit"],
+            ["feature", *STEPS, "fit"],
             rows,
         )
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import keras
 
 import tfgradkit as gk
+from benchmarks import timing
+
+WINDOW = 4
 
 
 class Feature(NamedTuple):
@@ -17,6 +20,13 @@ class Feature(NamedTuple):
     @property
     def makers(self):
         return self.ours, self.stock
+
+    def speedup(self, interface, make_step, shapes):
+        """Each call that is timed takes a whole window of steps."""
+        if interface == self.stock_fails_in:
+            return "stock fails"
+        steps = (make_step(shapes, make, dtype=self.dtype) for make in self.makers)
+        return timing.speedup(*(lambda x=x: [x() for _ in range(WINDOW)] for x in steps))
 
 
 def clipped(package, rule="Adam", **arguments):
@@ -54,7 +64,9 @@ FEATURES = {
     ),
     # In a second `fit`, a weight and its average share a buffer.
     "decay and EMA": Feature(*both(weight_decay=0.01, use_ema=True), stock_fails_in="jax fit"),
-    "window of 4": Feature(*both(gradient_accumulation_steps=4), stock_fails_in="replicas"),
+    f"window of {WINDOW}": Feature(
+        *both(gradient_accumulation_steps=WINDOW), stock_fails_in="replicas"
+    ),
     # Its `apply` assigns inside a conditional.
     "loss scaling": Feature(scaled(gk), scaled(keras), stock_fails_in="jax eager"),
     "bfloat16 weights": Feature(*both(), dtype="bfloat16"),

@@ -26,10 +26,8 @@ def two_replicas():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-def step(
-    shapes, make_optimizer, *, statistics=False, interface="function", dtype="float32", calls=1
-):
-    """`calls` steps. Gradients are read from variables, so that nothing can be folded away."""
+def step(shapes, make_optimizer, *, statistics=False, interface="function", dtype="float32"):
+    """Gradients are read from variables, so that nothing can be folded away."""
     strategy = two_replicas() if interface == "replicas" else None
     with strategy.scope() if strategy else contextlib.nullcontext():
         weights = [
@@ -55,4 +53,4 @@ def step(
     run = (lambda: strategy.run(apply)) if strategy else apply
     if interface != "eager":
         run = tf.function(run, jit_compile=interface == "xla", autograph=False)
-    return run if calls == 1 else lambda: [run() for _ in range(calls)]
+    return run
